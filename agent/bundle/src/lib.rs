@@ -1,0 +1,1 @@
+//! Signed bundles and the content-addressed module store.

@@ -1,0 +1,1 @@
+//! Runs Kubernetes operators as WebAssembly and swaps idle ones to disk.

@@ -1,0 +1,1 @@
+//! Downloads, sideloading, and installing and rolling back bundles.

@@ -1,0 +1,1 @@
+//! The guests' way to the API server.

@@ -1,0 +1,1 @@
+//! Decides when operators swap out and wake.

@@ -1,0 +1,1 @@
+//! Moves pages to and from the sled store.
