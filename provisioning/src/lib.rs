@@ -1,1 +1,0 @@
-//! The Hibernal workstation CLI.
