@@ -1,1 +1,23 @@
-//! The custom resource types.
+//! Hibernal's custom resource types, and the definitions that `hibernald` installs for them.
+
+mod operator;
+mod status;
+mod units;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+pub use operator::*;
+pub use status::*;
+pub use units::{Amount, Span, UnitError};
+
+/// The API group of every Hibernal resource.
+pub const GROUP: &str = "hibernal.dev";
+
+/// Changing this annotation on a [`WasmOperator`] restarts it.
+pub const RESTARTED_AT: &str = "hibernal.dev/restarted-at";
+
+/// The definitions of all the custom resources.
+pub fn crds() -> Vec<CustomResourceDefinition> {
+    vec![WasmOperator::crd()]
+}

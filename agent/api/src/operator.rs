@@ -1,0 +1,211 @@
+//! The `WasmOperator` resource: what to run, and how.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{EnvVar, LocalObjectReference};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Amount, Span, UnitError, WasmOperatorStatus};
+
+/// The memory limit of an operator that states none.
+pub const DEFAULT_MEMORY_LIMIT: u64 = 256 << 20;
+
+/// A Kubernetes operator that runs as WebAssembly inside `hibernald`.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "hibernal.dev",
+    version = "v1alpha1",
+    kind = "WasmOperator",
+    doc = "A Kubernetes operator that runs as WebAssembly inside hibernald.",
+    namespaced,
+    shortname = "wop",
+    status = "WasmOperatorStatus",
+    printcolumn = r#"{"name":"Ready","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name":"Restarts","type":"integer","jsonPath":".status.restarts"}"#,
+    printcolumn = r#"{"name":"Policy","type":"string","jsonPath":".spec.idle.policy"}"#,
+    printcolumn = r#"{"name":"Node","type":"string","jsonPath":".status.node"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#,
+    printcolumn = r#"{"name":"Priority","type":"string","priority":1,"jsonPath":".spec.priority"}"#,
+    printcolumn = r#"{"name":"Module","type":"string","priority":1,"jsonPath":".spec.module.url"}"#,
+    printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct WasmOperatorSpec {
+    /// The WebAssembly to run.
+    pub module: ModuleSource,
+    /// The ServiceAccount, in the same namespace, that the operator acts as. Defaults to "default".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service_account_name: Option<String>,
+    /// Command-line arguments. `$(NAME)` expands from `env`, as in a Pod.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<String>,
+    /// Environment variables, as in a Pod.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<EnvVar>,
+    /// ConfigMaps and Secrets that `volumeMounts` can name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Volume>,
+    /// Where the operator sees each volume, as read-only files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volume_mounts: Vec<VolumeMount>,
+    /// Memory and CPU limits.
+    #[serde(default)]
+    pub resources: Resources,
+    /// Who gives way when memory is short.
+    #[serde(default)]
+    pub priority: Priority,
+    /// When the operator is swapped out.
+    #[serde(default)]
+    pub idle: Idle,
+    /// Stops the operator and keeps the resource.
+    #[serde(default)]
+    pub suspend: bool,
+}
+
+impl WasmOperatorSpec {
+    /// The name of the ServiceAccount that the operator acts as.
+    pub fn service_account(&self) -> &str {
+        self.service_account_name.as_deref().filter(|name| !name.is_empty()).unwrap_or("default")
+    }
+}
+
+/// Where a module comes from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ModuleSource {
+    /// A `file://`, `https://` or `oci://` URL. Omitted for a module that is already in the store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 4096))]
+    pub url: Option<String>,
+    /// `sha256:` and the module's hash in hexadecimal. Required, except with `file://` and `oci://`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256))]
+    pub digest: Option<String>,
+    /// Secrets, in the same namespace, that hold credentials for an `oci://` registry.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pull_secrets: Vec<LocalObjectReference>,
+}
+
+/// A ConfigMap or a Secret, under a name that a mount can refer to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    /// The name that `volumeMounts` uses.
+    pub name: String,
+    /// The ConfigMap whose keys become files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_map: Option<k8s_openapi::api::core::v1::ConfigMapVolumeSource>,
+    /// The Secret whose keys become files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<k8s_openapi::api::core::v1::SecretVolumeSource>,
+}
+
+/// The place of a volume in the operator's file system.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeMount {
+    /// The name of an entry in `volumes`.
+    pub name: String,
+    /// An absolute path: the volume's folder or, with `subPath`, that one file.
+    pub mount_path: String,
+    /// Mounts only this path of the volume.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sub_path: Option<String>,
+    /// Accepted as in a Pod. Mounts are always read-only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub read_only: Option<bool>,
+}
+
+/// What an operator may use.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Resources {
+    /// Upper bounds.
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+/// Upper bounds on memory and CPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Limits {
+    /// The largest linear memory, such as `64Mi`. Defaults to `256Mi`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Amount>,
+    /// The share of one core, such as `500m`. By default, any idle CPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<Amount>,
+}
+
+impl Limits {
+    /// The memory limit in bytes.
+    pub fn memory_bytes(&self) -> Result<u64, UnitError> {
+        self.memory.as_ref().map_or(Ok(DEFAULT_MEMORY_LIMIT), |amount| Ok(amount.value()?.ceil() as u64))
+    }
+
+    /// The CPU limit in cores, if there is one.
+    pub fn cpu_cores(&self) -> Result<Option<f64>, UnitError> {
+        self.cpu.as_ref().map(Amount::value).transpose()
+    }
+}
+
+/// Who gives way when memory is short.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Priority {
+    /// Evicted last.
+    LatencyCritical,
+    /// Evicted after `BestEffort`.
+    #[default]
+    Normal,
+    /// Evicted first.
+    BestEffort,
+}
+
+/// When an operator is swapped out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Idle {
+    /// How the moment is chosen.
+    #[serde(default)]
+    pub policy: IdlePolicy,
+    /// For `Fixed`: the time since the last outside work.
+    #[serde(default = "default_after")]
+    pub after: Span,
+    /// How late a short housekeeping ticker may fire while the operator is swapped. `0s` keeps tickers exact.
+    #[serde(default = "default_slack")]
+    pub max_timer_slack: Span,
+}
+
+fn default_after() -> Span {
+    Span("30s".into())
+}
+
+fn default_slack() -> Span {
+    Span("60s".into())
+}
+
+impl Default for Idle {
+    fn default() -> Self {
+        Self { policy: IdlePolicy::default(), after: default_after(), max_timer_slack: default_slack() }
+    }
+}
+
+impl Idle {
+    /// The `Fixed` policy with this timeout.
+    pub fn fixed(after: Duration) -> Self {
+        Self { policy: IdlePolicy::Fixed, after: after.into(), ..Self::default() }
+    }
+}
+
+/// How the moment to swap out is chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum IdlePolicy {
+    /// Learns the operator's idle gaps, and swaps when that pays.
+    #[default]
+    Predictive,
+    /// Swaps after a fixed time with no outside work.
+    Fixed,
+    /// Stays in memory.
+    Never,
+}
