@@ -1,5 +1,6 @@
 //! Hibernal's custom resource types, and the definitions that `hibernald` installs for them.
 
+pub mod manage;
 mod operator;
 mod status;
 mod units;

@@ -1,0 +1,176 @@
+//! What the CLI and the daemon say to each other through the aggregated management API.
+//!
+//! | Request under [`BASE_PATH`] | Answer |
+//! |---|---|
+//! | `GET [namespaces/NS/]instances[/NAME]` | [`InstanceStatus`] |
+//! | `GET namespaces/NS/instances/NAME/log` | text; takes `follow`, `tailLines`, `sinceSeconds` and `timestamps` |
+//! | `POST namespaces/NS/uploads` with an [`UploadRequest`] | [`UploadStatus`], of a new upload or the one to resume |
+//! | `PATCH namespaces/NS/uploads/NAME?offset=N` with bytes | [`UploadStatus`] |
+//! | `GET namespaces/NS/uploads/NAME` | [`UploadStatus`]; waits a while if the device is at work on it |
+//! | `POST namespaces/NS/uploads/NAME/finish` | [`UploadStatus`]; says that the client has applied what it could |
+//! | `GET bundles[/NAME]`, `DELETE bundles/NAME`, `POST bundles/NAME/rollback[?version=N]` | the bundle's status |
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta};
+use serde::{Deserialize, Serialize};
+
+/// The API group.
+pub const GROUP: &str = "manage.hibernal.dev";
+/// The API's one version.
+pub const VERSION: &str = "v1alpha1";
+/// The `apiVersion` of its objects.
+pub const API_VERSION: &str = "manage.hibernal.dev/v1alpha1";
+/// The path under which it is served.
+pub const BASE_PATH: &str = "/apis/manage.hibernal.dev/v1alpha1";
+/// The path of the APIService that registers it.
+pub const API_SERVICE_PATH: &str = "/apis/apiregistration.k8s.io/v1/apiservices/v1alpha1.manage.hibernal.dev";
+
+/// A status in the wrapping that Kubernetes clients expect.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Object<T> {
+    /// Always [`API_VERSION`].
+    pub api_version: String,
+    /// `Instance`, `Upload` or `Bundle`.
+    pub kind: String,
+    /// The name and, but for a bundle, the namespace.
+    pub metadata: ObjectMeta,
+    /// What the device reports.
+    pub status: T,
+}
+
+impl<T> Object<T> {
+    /// Wraps `status`.
+    pub fn new(kind: &str, namespace: Option<&str>, name: &str, status: T) -> Self {
+        let metadata = ObjectMeta { name: Some(name.into()), namespace: namespace.map(Into::into), ..Default::default() };
+        Self { api_version: API_VERSION.into(), kind: kind.into(), metadata, status }
+    }
+}
+
+/// Several [`Object`]s of one kind.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct List<T> {
+    /// Always [`API_VERSION`].
+    pub api_version: String,
+    /// The items' kind, and `List`.
+    pub kind: String,
+    /// Empty: lists are neither paged nor watched.
+    pub metadata: ListMeta,
+    /// The objects.
+    pub items: Vec<Object<T>>,
+}
+
+impl<T> List<T> {
+    /// Wraps `items`, whose kind is `kind`.
+    pub fn new(kind: &str, items: Vec<Object<T>>) -> Self {
+        Self { api_version: API_VERSION.into(), kind: format!("{kind}List"), metadata: ListMeta::default(), items }
+    }
+}
+
+/// An operator as the daemon sees it at this moment. None of this is in the datastore.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct InstanceStatus {
+    /// One word, such as `Running` or `Swapped`.
+    pub phase: String,
+    /// Why it is awake or asleep.
+    pub reason: String,
+    /// The time until the next known or predicted wake. Relative, because a device's clock may be wrong.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_wake_millis: Option<u64>,
+    /// Guest memory in RAM.
+    pub resident_bytes: u64,
+    /// Guest memory on disk.
+    pub swapped_bytes: u64,
+    /// CPU time so far.
+    pub cpu_micros: u64,
+    /// How often it has been restored.
+    pub swap_ins: u64,
+    /// How often it has been swapped out.
+    pub swap_outs: u64,
+    /// How often it has ended by itself and been started again.
+    pub restarts: u32,
+}
+
+/// Starts an upload, or finds the caller's unfinished upload of the same file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UploadRequest {
+    /// What the file is.
+    pub content: Content,
+    /// `sha256:` and the file's hash. The hash is the upload's name.
+    pub digest: String,
+    /// The file's length in bytes.
+    pub size: u64,
+}
+
+/// What can be uploaded. Native code travels only inside a signed bundle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    /// WebAssembly, for the module store.
+    Module,
+    /// A signed bundle, to install.
+    Bundle,
+}
+
+/// How far an upload has come.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "phase")]
+pub enum UploadStatus {
+    /// The device waits for more bytes.
+    Receiving {
+        /// Where the next chunk must start.
+        offset: u64,
+    },
+    /// The device checks and stores the file.
+    Verifying,
+    /// The bundle's modules are stored. The client now applies its manifests, with its own credentials.
+    AwaitingManifests,
+    /// The device waits for the bundle's operators to be Ready, or puts the previous version back.
+    Installing,
+    /// The module is stored, or the bundle installed.
+    Done {
+        /// False if the device had it already.
+        changed: bool,
+    },
+    /// The upload was refused, or the install undone.
+    Failed {
+        /// The cause.
+        message: String,
+    },
+}
+
+/// Whether a terminal may act on `character` rather than show it: the C0 and C1 controls but for tab, and
+/// whatever breaks a line or reorders its text.
+pub fn drives_terminal(character: char) -> bool {
+    let reorders = matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    reorders || (character.is_control() && character != '\t')
+}
+
+/// `text` as one line that is safe to show, with each character that [`drives_terminal`] written as its escape.
+pub fn inert(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if drives_terminal(character) { safe.extend(character.escape_default()) } else { safe.push(character) }
+    }
+    safe
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_shown_and_ordinary_text_is_kept() {
+        for (text, shown) in [
+            ("\x1b]0;title\x07", r"\u{1b}]0;title\u{7}"),
+            ("\u{9b}2J", r"\u{9b}2J"),
+            ("real\rfake\n", r"real\rfake\n"),
+            ("a\u{202e}b\x7f\x08", r"a\u{202e}b\u{7f}\u{8}"),
+            ("größe\t日本 \\ \"x\" 👩‍🔧", "größe\t日本 \\ \"x\" 👩‍🔧"),
+        ] {
+            assert_eq!(inert(text), shown);
+            assert_eq!(inert(shown), shown);
+        }
+    }
+}
