@@ -1,0 +1,72 @@
+# docs/development.md describes these targets. Each one installs the tools that it needs into the cache.
+
+export HIBERNAL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hibernal
+export CARGO_TARGET_DIR := $(HIBERNAL_CACHE)/target
+
+CARGO ?= cargo
+PROFILE ?= --release
+PACKAGES ?= --workspace
+# Most tests wait for a server, so a few more than the cores can run at once.
+TEST_THREADS ?= 3
+# Runs only the Rust tests whose names contain this.
+TESTS ?=
+
+NATIVE := $(CARGO_TARGET_DIR)/release
+WASM := $(HIBERNAL_CACHE)/target-wasm/wasm32-wasip2/wasm
+GO_OUT := $(HIBERNAL_CACHE)/go-out
+# With -trimpath, tests and vet reuse what operators/go/build.sh has compiled.
+GO := CGO_ENABLED=0 go -C operators/go
+GUESTS := -p hibernal-operator -p ring-rust -p probe
+SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' scripts operators)
+
+# Puts a file at the target by renaming, because the old one may be running.
+publish = mkdir -p $(@D) && { cmp -s $(1) $@ || { cp $(1) $@.$$$$ && mv $@.$$$$ $@; }; }
+
+.PHONY: dist test lint demo bench bench-quick tools native rust-guests go-guest
+.NOTPARALLEL:
+
+dist: dist/hibernald dist/hibernal dist/operators/ring-rust.wasm dist/operators/ring-go.wasm
+
+dist/hibernald dist/hibernal: native
+	@$(call publish,$(NATIVE)/$(@F))
+
+dist/operators/ring-rust.wasm: rust-guests
+	@$(call publish,$(WASM)/$(@F))
+
+dist/operators/ring-go.wasm: go-guest
+	@$(call publish,$(GO_OUT)/$(@F))
+
+# With --examples cargo counts dev-dependencies when it picks features, as it does for tests. So nothing builds twice.
+native:
+	$(CARGO) build $(PROFILE) --locked $(PACKAGES) --bins --examples
+
+rust-guests:
+	scripts/cargo-wasm build --locked $(GUESTS)
+
+go-guest:
+	operators/go/build.sh wasm $(GO_OUT)/ring-go.wasm
+
+tools:
+	scripts/install-tools control-plane kubectl
+
+test: dist tools
+	$(CARGO) test $(PROFILE) --locked $(PACKAGES) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
+	$(GO) test -trimpath -vet=off ./...
+
+lint:
+	cargo fmt --all --check
+	$(CARGO) clippy $(PROFILE) --locked $(PACKAGES) --all-targets -- -D warnings
+	scripts/cargo-wasm clippy --locked $(GUESTS) -- -D warnings
+	@cd operators/go && unformatted=$$(gofmt -l .) && { [ -z "$$unformatted" ] || ! echo "run gofmt -w on $$unformatted"; }
+	$(GO) vet -trimpath ./...
+	GOOS=wasip1 GOARCH=wasm $(GO) vet -trimpath -tags=ossignal ./...
+	scripts/install-tools shellcheck
+	$(HIBERNAL_CACHE)/bin/shellcheck --external-sources $(SHELL_SCRIPTS)
+
+demo: dist/hibernald dist/operators/ring-rust.wasm tools
+	@$(NATIVE)/demo $(DEMO_FLAGS)
+
+bench-quick: BENCH_FLAGS += --quick
+bench bench-quick: dist tools
+	operators/go/build.sh native $(NATIVE)/ring-go
+	$(NATIVE)/bench $(BENCH_FLAGS)
