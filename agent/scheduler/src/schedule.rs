@@ -1,0 +1,225 @@
+//! One operator's observations, and the plan that follows from them.
+
+use std::time::Duration;
+
+use crate::cost::{Cost, Disk, SwapOut};
+use crate::habits::{ACTIVITY_GAP, Habits, SHORTEST_GAP};
+use crate::pressure::Candidate;
+use crate::settings::{Policy, Settings};
+use crate::time::{Time, earliest};
+use crate::timers::{Deadlines, Timers};
+
+/// How long a guest stays after housekeeping, in case a reply follows.
+const LINGER: Duration = Duration::from_millis(100);
+/// Housekeeping that never pauses for [`LINGER`] extends a stay by this much at most.
+const LONGEST_LINGER: Duration = Duration::from_secs(1);
+/// A known wake-up nearer than this is not worth swapping for.
+const IMMINENT: Duration = Duration::from_secs(1);
+/// The wait after a failed swap-out that gave no hint. It doubles up to 32 times this.
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+
+/// What to do with a blocked guest if nothing else happens first. A moment in the past means now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    /// When to swap it out. Only set while it is resident.
+    pub swap_out: Option<Time>,
+    /// When to restore it, without running it. Only set while it is swapped, and never after `fire`.
+    pub restore: Option<Time>,
+    /// When to run it for its timers.
+    pub fire: Option<Time>,
+}
+
+/// One operator's scheduling state. Ask for a new [`plan`](Self::plan) after every observation.
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    settings: Settings,
+    cost: Cost,
+    habits: Habits,
+    deadlines: Deadlines,
+    resident: bool,
+    last_work: Time,
+    last_run: Time,
+    restored_at: Time,
+    /// The start of the latest activity. Starting up is not one.
+    activity: Option<Time>,
+    /// No swap-out is tried before this.
+    retry_at: Time,
+    failures: u8,
+    /// The learned idle timeout. Like `expected`, it is derived by `conclude`.
+    timeout: Duration,
+    /// From when to when periodic work is expected.
+    expected: Option<(Time, Time)>,
+}
+
+impl Schedule {
+    /// The schedule of a guest that starts at `now`. Its idle time counts from then.
+    pub fn new(settings: Settings, disk: Disk, now: Time) -> Self {
+        let mut schedule = Self {
+            settings,
+            cost: Cost::new(disk),
+            habits: Habits::default(),
+            deadlines: Deadlines::default(),
+            resident: true,
+            last_work: now,
+            last_run: now,
+            restored_at: now,
+            activity: None,
+            retry_at: now,
+            failures: 0,
+            timeout: Duration::ZERO,
+            expected: None,
+        };
+        schedule.conclude();
+        schedule
+    }
+
+    /// Changes the settings, keeping what was learned.
+    pub fn configure(&mut self, settings: Settings) {
+        self.settings = settings;
+    }
+
+    /// The current settings.
+    pub fn settings(&self) -> Settings {
+        self.settings
+    }
+
+    /// Uses this break-even idle time in place of the measured one, as a simulation does.
+    pub fn assume_swap_cost(&mut self, cost: Duration) {
+        self.cost.assumed = Some(cost.as_secs_f32().min(u32::MAX as f32));
+        self.conclude();
+    }
+
+    /// The idle time at which a swap breaks even.
+    pub fn swap_cost(&self) -> Duration {
+        Duration::from_secs_f32(self.cost.break_even())
+    }
+
+    /// Outside work happened at `at`. Repeating a moment already reported changes nothing.
+    pub fn work(&mut self, at: Time) {
+        if at <= self.last_work {
+            return;
+        }
+        let gap = (at - self.last_work).as_secs_f32();
+        self.last_work = at;
+        self.deadlines.make_exact();
+        if gap < SHORTEST_GAP {
+            return;
+        }
+        self.habits.saw_gap(gap);
+        if gap >= ACTIVITY_GAP
+            && let Some(previous) = self.activity.replace(at)
+        {
+            self.habits.saw_interval((at - previous).as_secs_f32());
+        }
+        self.conclude();
+    }
+
+    /// The guest ran, for any reason, and blocked at `at`. Report the run's outside work first.
+    pub fn blocked(&mut self, at: Time, timers: &Timers<'_>) {
+        self.last_run = at;
+        self.deadlines = Deadlines::new(timers, self.last_work);
+    }
+
+    /// The guest was swapped out.
+    pub fn swapped_out(&mut self, swap: SwapOut) {
+        self.resident = false;
+        self.failures = 0;
+        self.cost.swapped_out(swap);
+    }
+
+    /// The guest's restore ended at `at`.
+    pub fn restored(&mut self, at: Time, took: Duration) {
+        self.resident = true;
+        self.restored_at = at;
+        self.cost.restored(took);
+        self.conclude();
+    }
+
+    /// A swap-out failed at `at`. One that was merely interrupted needs no report.
+    pub fn swap_failed(&mut self, at: Time, retry_after: Option<Duration>) {
+        self.retry_at = at + retry_after.unwrap_or(FIRST_RETRY * (1 << self.failures.min(5))).max(FIRST_RETRY);
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    /// What to do next.
+    pub fn plan(&self, now: Time) -> Plan {
+        if self.resident {
+            Plan { swap_out: self.swap_out_at(now), restore: None, fire: self.deadlines.due(Duration::ZERO) }
+        } else if self.settings.policy == Policy::Never {
+            Plan { swap_out: None, restore: Some(Time::ZERO), fire: self.deadlines.due(Duration::ZERO) }
+        } else {
+            let fire = self.wake_at();
+            let needed = earliest(fire, self.expected_after(now).map(|(opens, _)| opens));
+            Plan { swap_out: None, restore: needed.map(|at| at - self.cost.restore_lead()), fire }
+        }
+    }
+
+    /// The operator as [`evict`](crate::evict) sees it, where swapping it would free `bytes`.
+    /// `None` if it is swapped already, must never be, or is waiting out a failed swap.
+    pub fn candidate(&self, now: Time, bytes: u64) -> Option<Candidate> {
+        if !self.resident || self.settings.policy == Policy::Never || now < self.retry_at {
+            return None;
+        }
+        let idle = now - self.last_work;
+        let by_habit = match self.expected_after(now) {
+            // Work comes in bursts: a guest in the middle of one is needed again at once.
+            _ if idle < LINGER => now + idle,
+            Some((opens, _)) => opens,
+            None => now + Duration::from_secs_f32(self.habits.remaining(idle.as_secs_f32())),
+        };
+        let needed = self.wake_at().map_or(by_habit, |wake| wake.min(by_habit));
+        Some(Candidate { priority: self.settings.priority, needed_in: needed - now, bytes })
+    }
+
+    /// What was learned, for [`recall`](Self::recall) after a restart. Only outside work changes it.
+    pub fn learned(&self) -> Vec<u8> {
+        self.habits.encode()
+    }
+
+    /// Takes up what was [`learned`](Self::learned). Bytes that are damaged or of another version
+    /// are ignored, and give `false`.
+    pub fn recall(&mut self, bytes: &[u8]) -> bool {
+        let Some(habits) = Habits::decode(bytes) else { return false };
+        self.habits = habits;
+        self.conclude();
+        true
+    }
+
+    fn conclude(&mut self) {
+        let cost = self.cost.break_even();
+        let seconds = |seconds| Duration::try_from_secs_f32(seconds).unwrap_or_default();
+        self.timeout = seconds(self.habits.timeout(cost));
+        let window = self.activity.zip(self.habits.window(cost));
+        self.expected = window.map(|(start, window)| (start + seconds(window.opens), start + seconds(window.closes)));
+    }
+
+    /// When a timer would wake the guest if it were swapped.
+    fn wake_at(&self) -> Option<Time> {
+        self.deadlines.due(self.settings.max_timer_slack)
+    }
+
+    /// The window of predicted work, unless it has closed by `at`.
+    fn expected_after(&self, at: Time) -> Option<(Time, Time)> {
+        self.expected.filter(|&(_, closes)| self.settings.policy == Policy::Predictive && at < closes)
+    }
+
+    fn swap_out_at(&self, now: Time) -> Option<Time> {
+        let (timeout, imminent) = match self.settings.policy {
+            Policy::Never => return None,
+            Policy::Fixed { after } => (after, after.min(IMMINENT)),
+            Policy::Predictive => (self.timeout, IMMINENT),
+        };
+        // Without this, a guest restored ahead of its timer could be swapped straight out again.
+        let imminent = imminent.max(2 * self.cost.restore_lead());
+
+        let idle_at = (self.last_work + timeout).max(self.restored_at);
+        let lingered = (self.last_run.max(self.restored_at) + timeout.min(LINGER)).min(idle_at + LONGEST_LINGER);
+        let mut at = idle_at.max(lingered).max(self.retry_at).max(now);
+        if let Some((opens, closes)) = self.expected_after(at)
+            && opens - at < imminent
+        {
+            at = closes;
+        }
+        self.wake_at().is_none_or(|wake| wake - at >= imminent).then_some(at)
+    }
+}
