@@ -1,1 +1,28 @@
-//! Runs guests in wasmtime.
+//! Runs guests in wasmtime: compiled code, the system interface, limits and guest memory.
+//!
+//! This crate decides nothing. A [`Guest`] runs only while it is stepped, reports what it is blocked on, and hands
+//! its pages to whoever asks.
+
+mod arena;
+mod code;
+mod context;
+mod engine;
+mod epoch;
+mod files;
+mod guest;
+mod limits;
+mod mapping;
+mod p1;
+mod p2;
+mod pagemap;
+mod program;
+mod wait;
+
+pub use arena::Allocator;
+pub use code::{CompileError, MAX_MODULE_BYTES, ModuleDigest, compile};
+pub use context::{Launch, Output};
+pub use engine::{Target, engine_id};
+pub use files::{FileError, FileTree, Files};
+pub use guest::{End, Guest, Step};
+pub use program::{LoadError, Program, Runtime};
+pub use wait::{Ticker, Timers};

@@ -1,0 +1,211 @@
+//! One running guest: stepping it, and taking its pages away and back.
+
+use std::io;
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use wasmtime::{Trap, WasmBacktrace};
+use wasmtime_wasi::I32Exit;
+
+use crate::limits::OverLimit;
+use crate::mapping::{discard, set_accessible};
+use crate::program::Linked;
+use crate::wait::Shared;
+use crate::{Launch, Program, Timers, p1, p2};
+
+/// Room below a blocked call's deepest frame for the few shallow frames that suspend the fiber.
+const STACK_MARGIN: usize = if cfg!(debug_assertions) { 16 << 10 } else { 2 << 10 };
+
+/// How a step ended.
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// The guest used up its time slice, and wants another.
+    Yielded,
+    /// The guest waits for a socket, which will use the waker, or for these timers, which are the caller's to keep.
+    Blocked(Timers),
+    /// The guest is over.
+    Ended(End),
+}
+
+/// Why a guest is over.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum End {
+    #[error("exited with status {0}")]
+    Exited(i32),
+    #[error("{0}")]
+    OutOfMemory(String),
+    #[error("trapped: {cause}")]
+    Trapped { cause: String, backtrace: String },
+    #[error("its compiled code was damaged on disk while it ran")]
+    CodeDamaged,
+}
+
+impl End {
+    fn of(result: wasmtime::Result<i32>) -> Self {
+        let error = match result {
+            Ok(status) => return Self::Exited(status),
+            Err(error) => error,
+        };
+        if let Some(I32Exit(status)) = error.downcast_ref() {
+            return Self::Exited(*status);
+        }
+        if let Some(over) = error.downcast_ref::<OverLimit>() {
+            return Self::OutOfMemory(over.to_string());
+        }
+        Self::Trapped {
+            cause: error.downcast_ref::<Trap>().map_or_else(|| error.root_cause().to_string(), Trap::to_string),
+            backtrace: error.downcast_ref::<WasmBacktrace>().map(ToString::to_string).unwrap_or_default(),
+        }
+    }
+}
+
+type Run = Pin<Box<dyn Future<Output = wasmtime::Result<i32>> + Send>>;
+
+/// An instance of a [`Program`]. It runs only inside [`Guest::step`].
+pub struct Guest {
+    /// Owns the store, and with it the memories and the fiber. `None` once the guest is over.
+    run: Option<Run>,
+    shared: Arc<Shared>,
+    program: Arc<Program>,
+    resident: bool,
+}
+
+impl Guest {
+    /// Prepares a guest, which its first step instantiates.
+    pub fn new(program: Arc<Program>, launch: Launch) -> Self {
+        let shared = Shared::new();
+        let run: Run = match &program.linked {
+            Linked::Module(linked) => Box::pin(p1::run(linked.clone(), launch, shared.clone())),
+            Linked::Component(linked) => Box::pin(p2::run(linked.clone(), launch, shared.clone())),
+        };
+        program.add_resident();
+        Self { run: Some(run), shared, program, resident: true }
+    }
+
+    /// Runs the guest until it blocks, ends, or has had its time slice.
+    ///
+    /// # Panics
+    /// If its pages are out, or it is over.
+    pub fn step(&mut self, waker: &Waker) -> Step {
+        assert!(self.resident, "a guest was stepped while its pages were out");
+        let run = self.run.as_mut().expect("a guest was stepped after its end");
+        if !self.program.is_intact() {
+            return Step::Ended(End::CodeDamaged);
+        }
+        *self.shared.blocked.lock() = None;
+        let poll = || self.shared.enter(|| run.as_mut().poll(&mut Context::from_waker(waker)));
+        match self.program.runtime.epochs.during(poll) {
+            Poll::Ready(result) => {
+                self.run = None;
+                Step::Ended(End::of(result))
+            }
+            Poll::Pending => match &*self.shared.blocked.lock() {
+                Some(blocked) => Step::Blocked(blocked.timers.clone()),
+                None => Step::Yielded,
+            },
+        }
+    }
+
+    /// The linear memories, in address order. They stay mapped and do not change until the next step.
+    fn memories(&self) -> Vec<Range<usize>> {
+        if self.run.is_none() {
+            return Vec::new();
+        }
+        let supplied = self.shared.memories.lock();
+        let supplied = supplied.iter().filter_map(|memory| Some(memory.upgrade()?.range()));
+        let mut memories: Vec<_> = supplied.chain([self.shared.exported.lock().clone()]).collect();
+        memories.retain(|memory| !memory.is_empty());
+        memories.sort_by_key(|memory| memory.start);
+        memories
+    }
+
+    /// Every page that [`Guest::release`] would lose, as ascending runs of an address and the bytes there.
+    ///
+    /// # Panics
+    /// If its pages are out.
+    pub fn dirty_pages(&self) -> io::Result<Vec<(u64, &[u8])>> {
+        assert!(self.resident, "a guest's pages were read while they were out");
+        // SAFETY: the ranges lie in accessible memories, which nothing can change or close while `self` is borrowed.
+        let bytes = |run: Range<usize>| unsafe { std::slice::from_raw_parts(run.start as *const u8, run.len()) };
+        // A component's memory reads as zeroes once released. A module's may read as its data section.
+        let zero_is_free = matches!(self.program.linked, Linked::Component(_));
+        let page = rustix::param::page_size();
+        let needed =
+            |start| !zero_is_free || bytes(start..start + page).as_chunks().0.iter().any(|word| *word != [0; 16]);
+
+        let mut runs = Vec::new();
+        for memory in self.memories() {
+            let dirty = self.program.runtime.pagemap.dirty(&memory, needed)?;
+            runs.extend(dirty.into_iter().map(|run| (run.start as u64, bytes(run))));
+        }
+        Ok(runs)
+    }
+
+    /// Gives the guest's memory, its unused stack and, if no other guest needs them, its code pages back to the
+    /// kernel. Its dirty pages are lost, even on error, and must be restored before the next step.
+    ///
+    /// # Panics
+    /// If the guest is not blocked, or its pages are already out.
+    pub fn release(&mut self) -> io::Result<()> {
+        let frame = self.shared.blocked.lock().as_ref().map(|blocked| blocked.frame);
+        let frame = frame.filter(|_| self.resident).expect("only a blocked, resident guest can be released");
+        self.resident = false;
+        self.program.remove_resident();
+
+        if let Some(stack) = self.shared.stack.lock().upgrade().filter(|stack| stack.range().contains(&frame)) {
+            let page = rustix::param::page_size();
+            // SAFETY: the fiber is suspended in a caller of the frame, so the pages well below it are dead.
+            unsafe { discard(&(stack.range().start..(frame - STACK_MARGIN) / page * page)) }?;
+        }
+        self.memories().iter().try_for_each(|memory| {
+            // SAFETY: only a step touches the memory, and `resident` keeps steps away until it is restored.
+            unsafe { discard(memory).and_then(|()| set_accessible(memory, false)) }
+        })
+    }
+
+    /// Takes back the pages that `load` hands to its argument, which are those of [`Guest::dirty_pages`].
+    /// On error the guest stays out, and can only be dropped.
+    pub fn restore<T>(&mut self, load: impl FnOnce(&mut dyn FnMut(u64, &[u8])) -> io::Result<T>) -> io::Result<T> {
+        assert!(!self.resident, "a resident guest was restored");
+        let memories = self.memories();
+        // SAFETY: these are the guest's own memories, and they are only being opened.
+        memories.iter().try_for_each(|memory| unsafe { set_accessible(memory, true) })?;
+        let mut stray = false;
+        let loaded = load(&mut |address, bytes| {
+            let (start, end) = (address as usize, (address as usize).saturating_add(bytes.len()));
+            if memories.iter().any(|memory| memory.start <= start && end <= memory.end) {
+                // SAFETY: the target lies in an open memory that only this exclusive borrow can reach.
+                unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), start as *mut u8, bytes.len()) };
+            } else {
+                stray = true;
+            }
+        })?;
+        if stray {
+            return Err(io::Error::other("a page lies outside the guest's memory"));
+        }
+        self.resident = true;
+        self.program.add_resident();
+        Ok(loaded)
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        if self.run.is_some() && !self.program.is_intact() {
+            // Unwinding the fiber would run damaged code. Leak wasmtime's bookkeeping, and free what is large.
+            for memory in self.memories() {
+                // SAFETY: the guest never runs again.
+                let _ = unsafe { discard(&memory) };
+            }
+            std::mem::forget(self.run.take());
+        }
+        // Otherwise the pending host call fails and the fiber unwinds, which reads no guest memory.
+        self.run = None;
+        if self.resident {
+            self.program.remove_resident();
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! A module's table of open descriptors.
+
+use hibernal_net::{Listener, Stream};
+
+use super::abi::{Errno, Outcome};
+use crate::files::Node;
+use crate::limits::MAX_HANDLES;
+
+pub(super) enum Object {
+    /// Standard input, which is empty.
+    Input,
+    /// Standard output or standard error.
+    Output,
+    /// The one preopened folder.
+    Root(Node),
+    Node {
+        node: Node,
+        position: u64,
+    },
+    Stream(Stream),
+    Listener(Listener),
+}
+
+impl Object {
+    /// WASI's `filetype`.
+    pub(super) fn filetype(&self) -> u64 {
+        match self {
+            Self::Input | Self::Output => 0,
+            Self::Root(node) | Self::Node { node, .. } => filetype(node),
+            Self::Stream(_) | Self::Listener(_) => 6,
+        }
+    }
+}
+
+pub(super) fn filetype(node: &Node) -> u64 {
+    if node.content.is_some() { 4 } else { 3 }
+}
+
+pub(super) struct Descriptor {
+    pub(super) object: Object,
+    pub(super) nonblocking: bool,
+}
+
+pub(super) struct Descriptors(Vec<Option<Descriptor>>);
+
+impl Descriptors {
+    pub(super) fn new(root: Node) -> Self {
+        let objects = [Object::Input, Object::Output, Object::Output, Object::Root(root)];
+        Self(objects.map(|object| Some(Descriptor { object, nonblocking: false })).into())
+    }
+
+    /// Opens the lowest free descriptor.
+    pub(super) fn open(&mut self, object: Object, nonblocking: bool) -> Outcome<usize> {
+        let fd = self.0.iter().position(Option::is_none).unwrap_or(self.0.len());
+        if fd == MAX_HANDLES {
+            return Err(Errno::TooManyFiles);
+        }
+        if fd == self.0.len() {
+            self.0.push(None);
+        }
+        self.0[fd] = Some(Descriptor { object, nonblocking });
+        Ok(fd)
+    }
+
+    pub(super) fn get(&self, fd: u32) -> Outcome<&Descriptor> {
+        self.0.get(fd as usize).and_then(Option::as_ref).ok_or(Errno::BadDescriptor)
+    }
+
+    pub(super) fn get_mut(&mut self, fd: u32) -> Outcome<&mut Descriptor> {
+        self.0.get_mut(fd as usize).and_then(Option::as_mut).ok_or(Errno::BadDescriptor)
+    }
+
+    pub(super) fn close(&mut self, fd: u32) -> Outcome<Descriptor> {
+        self.0.get_mut(fd as usize).and_then(Option::take).ok_or(Errno::BadDescriptor)
+    }
+
+    /// The file or folder behind `fd`; `otherwise` if it is something else.
+    pub(super) fn node(&self, fd: u32, otherwise: Errno) -> Outcome<&Node> {
+        match &self.get(fd)?.object {
+            Object::Root(node) | Object::Node { node, .. } => Ok(node),
+            _ => Err(otherwise),
+        }
+    }
+}

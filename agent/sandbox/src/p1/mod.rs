@@ -1,0 +1,57 @@
+//! The system interface of core modules: `wasi_snapshot_preview1`, and `hibernal_v1` for what that lacks.
+//!
+//! wasmtime-wasi's version has no descriptors for sockets or for files in memory, and keeps its own timers.
+
+mod abi;
+mod descriptors;
+mod fs;
+mod io;
+mod poll;
+mod process;
+mod timer_heap;
+
+use std::sync::Arc;
+
+use wasmtime::{Engine, ExternType, InstancePre, Linker, Memory, Module, bail};
+
+use crate::wait::Shared;
+use crate::{Launch, context};
+use descriptors::Descriptors;
+use timer_heap::TimerHeap;
+
+const WASI: &str = "wasi_snapshot_preview1";
+const HIBERNAL: &str = "hibernal_v1";
+
+pub(crate) type Host = context::Host<State>;
+
+pub(crate) struct State {
+    memory: Option<Memory>,
+    descriptors: Descriptors,
+    timer_heap: Option<TimerHeap>,
+}
+
+pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
+    let mut linker = Linker::new(engine);
+    fs::define(&mut linker)?;
+    io::define(&mut linker)?;
+    poll::define(&mut linker)?;
+    process::define(&mut linker)?;
+    Ok(linker)
+}
+
+pub(crate) fn link(linker: &Linker<Host>, module: &Module) -> wasmtime::Result<InstancePre<Host>> {
+    let linked = linker.instantiate_pre(module)?;
+    if !matches!(module.get_export("_start"), Some(ExternType::Func(_))) {
+        bail!("it exports no `_start` function; build it as a command, not a library");
+    }
+    Ok(linked)
+}
+
+pub(crate) async fn run(linked: InstancePre<Host>, launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
+    let state = State { memory: None, descriptors: Descriptors::new(launch.files.root()), timer_heap: None };
+    let mut store = context::store(linked.module().engine(), launch, shared, state);
+    // Boxed, so that a guest does not carry the state of its start for life.
+    let instance = Box::pin(linked.instantiate_async(&mut store)).await?;
+    instance.get_typed_func::<(), ()>(&mut store, "_start")?.call_async(&mut store, ()).await?;
+    Ok(0)
+}

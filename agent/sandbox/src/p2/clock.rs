@@ -1,0 +1,47 @@
+//! `wasi:clocks/monotonic-clock`, with deadlines that the guest's owner keeps.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use wasmtime::Result;
+use wasmtime::component::Resource;
+use wasmtime_wasi::p2::bindings::clocks::monotonic_clock;
+use wasmtime_wasi::p2::{DynPollable, Pollable, subscribe};
+
+use super::Host;
+use crate::Timers;
+use crate::wait::Shared;
+
+struct Deadline {
+    shared: Arc<Shared>,
+    nanos: u64,
+}
+
+#[async_trait::async_trait]
+impl Pollable for Deadline {
+    async fn ready(&mut self) {
+        let timers = || Timers { exact: self.shared.instant(self.nanos), tickers: Vec::new() };
+        self.shared
+            .wait(timers, |_| if self.shared.now() >= self.nanos { Poll::Ready(()) } else { Poll::Pending })
+            .await
+    }
+}
+
+impl monotonic_clock::Host for Host {
+    fn now(&mut self) -> Result<u64> {
+        Ok(self.shared.now())
+    }
+
+    fn resolution(&mut self) -> Result<u64> {
+        Ok(1)
+    }
+
+    fn subscribe_instant(&mut self, nanos: u64) -> Result<Resource<DynPollable>> {
+        let deadline = self.abi.table.push(Deadline { shared: self.shared.clone(), nanos })?;
+        subscribe(&mut self.abi.table, deadline)
+    }
+
+    fn subscribe_duration(&mut self, nanos: u64) -> Result<Resource<DynPollable>> {
+        self.subscribe_instant(self.shared.now().saturating_add(nanos))
+    }
+}

@@ -1,0 +1,72 @@
+//! The system interface of components: `wasi:cli/command`.
+//!
+//! wasmtime-wasi supplies the bindings and whatever touches nothing of the host's. Timers, files and TCP are ours.
+//! Its UDP and name lookup stay, switched off.
+
+mod clock;
+mod fs;
+mod stdio;
+mod tcp;
+mod tcp_streams;
+
+use std::sync::Arc;
+
+use wasmtime::Engine;
+use wasmtime::component::{HasSelf, Linker, Resource, ResourceTable};
+use wasmtime_wasi::p2::bindings::{CommandPre, cli, clocks, filesystem, sockets};
+use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
+
+use crate::limits::{MAX_CALL_BYTES, MAX_HANDLES};
+use crate::wait::Shared;
+use crate::{Launch, context};
+
+pub(crate) type Host = context::Host<State>;
+
+pub(crate) struct State {
+    wasi: WasiCtx,
+    table: ResourceTable,
+}
+
+impl WasiView for Host {
+    fn ctx(&mut self) -> WasiCtxView<'_> {
+        WasiCtxView { ctx: &mut self.abi.wasi, table: &mut self.abi.table }
+    }
+}
+
+/// The bindings name wasmtime-wasi's types where the table holds ours. The table checks the type on each access.
+fn retype<From: 'static, To: 'static>(resource: &Resource<From>) -> Resource<To> {
+    if resource.owned() { Resource::new_own(resource.rep()) } else { Resource::new_borrow(resource.rep()) }
+}
+
+pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
+    let mut linker = Linker::new(engine);
+    wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
+    linker.allow_shadowing(true);
+    cli::stdout::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    cli::stderr::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    clocks::monotonic_clock::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    filesystem::preopens::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    filesystem::types::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    sockets::tcp::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    sockets::tcp_create_socket::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    Ok(linker)
+}
+
+pub(crate) async fn run(linked: CommandPre<Host>, mut launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
+    let wasi = WasiCtx::builder()
+        .args(&std::mem::take(&mut launch.args))
+        .envs(&std::mem::take(&mut launch.env))
+        .initial_cwd("/")
+        .allow_tcp(false)
+        .allow_udp(false)
+        .allow_ip_name_lookup(false)
+        .max_random_size(MAX_CALL_BYTES as u64)
+        .build();
+    let mut table = ResourceTable::new();
+    table.set_max_capacity(MAX_HANDLES);
+    let mut store = context::store(linked.engine(), launch, shared, State { wasi, table });
+    store.set_hostcall_fuel(MAX_CALL_BYTES);
+    // Boxed, so that a guest does not carry the state of its start for life.
+    let command = Box::pin(linked.instantiate_async(&mut store)).await?;
+    Ok(i32::from(command.wasi_cli_run().call_run(&mut store).await?.is_err()))
+}

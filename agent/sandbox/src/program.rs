@@ -1,0 +1,182 @@
+//! Loading compiled code, and sharing it between the guests that run it.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use wasmtime::component::{self, Component};
+use wasmtime::{Engine, InstancePre, Linker, Module, Precompiled};
+use wasmtime_wasi::p2::bindings::CommandPre;
+
+use crate::arena::{self, Lease};
+use crate::engine::{Kind, Target, engine, id_of};
+use crate::epoch::Epochs;
+use crate::pagemap::Pagemap;
+use crate::{ModuleDigest, code, mapping, p1, p2};
+
+/// Why compiled code cannot run.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    /// The cache has no usable entry, and compiling the module makes one.
+    #[error("no usable compiled code at {path:?}: {detail}")]
+    NotCached {
+        /// The entry.
+        path: PathBuf,
+        /// What is wrong with it.
+        detail: String,
+    },
+    /// The module asks for what the host does not offer, or is not a program.
+    #[error("the module cannot be linked: {0}")]
+    Link(String),
+}
+
+/// The engines and system interfaces that all guests share.
+pub struct Runtime {
+    id: String,
+    cache: PathBuf,
+    modules: Linker<p1::Host>,
+    components: component::Linker<p2::Host>,
+    pub(crate) epochs: Epochs,
+    pub(crate) pagemap: Pagemap,
+}
+
+impl Runtime {
+    /// A runtime that finds compiled code in the folder `cache`.
+    pub fn new(cache: PathBuf) -> io::Result<Arc<Self>> {
+        let failed = |error: wasmtime::Error| io::Error::other(format!("cannot set up wasmtime: {error:#}"));
+        let modules = engine(Kind::Module, Target::NATIVE).map_err(failed)?;
+        let components = engine(Kind::Component, Target::NATIVE).map_err(failed)?;
+        Ok(Arc::new(Self {
+            id: id_of(Target::NATIVE, &modules, &components),
+            cache,
+            modules: p1::linker(&modules).map_err(failed)?,
+            components: p2::linker(&components).map_err(failed)?,
+            epochs: Epochs::start([modules, components])?,
+            pagemap: Pagemap::open()?,
+        }))
+    }
+
+    /// This runtime's [`engine_id`](crate::engine_id).
+    pub fn engine_id(&self) -> &str {
+        &self.id
+    }
+
+    /// Where the compiled code of a module belongs.
+    pub fn entry(&self, module: ModuleDigest) -> PathBuf {
+        self.cache.join(format!("{}-{}.cwasm", module.hex(), self.id))
+    }
+
+    /// Checks and maps the compiled code of a module. This reads the whole entry.
+    pub fn load(self: &Arc<Self>, module: ModuleDigest) -> Result<Program, LoadError> {
+        let path = self.entry(module);
+        let unusable = |detail: String| LoadError::NotCached { path: path.clone(), detail };
+        let (file, stamp) = open_entry(&path, module).map_err(|error| unusable(error.to_string()))?;
+        // Through the descriptor, so that what is mapped is what was checked.
+        let checked = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let refused = |error: wasmtime::Error| unusable(format!("{error:#}"));
+        let unlinked = |error: wasmtime::Error| LoadError::Link(format!("{error:#}"));
+
+        let kind = Engine::detect_precompiled_file(&checked).map_err(refused)?;
+        let (loaded, metadata) = arena::scope(&self.cache, || {
+            if kind == Some(Precompiled::Component) {
+                // SAFETY: only the compiler and verified bundles write the cache, and the checksum holds.
+                let code =
+                    unsafe { Component::deserialize_file(self.components.engine(), &checked) }.map_err(refused)?;
+                let linked = self.components.instantiate_pre(&code).and_then(CommandPre::new).map_err(unlinked)?;
+                Ok((Linked::Component(linked), code.image_range()))
+            } else {
+                // SAFETY: as above.
+                let code = unsafe { Module::deserialize_file(self.modules.engine(), &checked) }.map_err(refused)?;
+                let linked = p1::link(&self.modules, &code).map_err(unlinked)?;
+                Ok((Linked::Module(linked), code.image_range()))
+            }
+        });
+        let (linked, image) = loaded?;
+        let image = image.start as usize..(image.end as usize).next_multiple_of(rustix::param::page_size());
+        // SAFETY: the advice only turns read-ahead off, for the mapping that `linked` keeps alive.
+        let _ = unsafe { rustix::mm::madvise(image.start as *mut _, image.len(), rustix::mm::Advice::Random) };
+        let program = Program { runtime: self.clone(), linked, image, metadata, file, stamp, resident: Mutex::new(0) };
+        program.release();
+        Ok(program)
+    }
+}
+
+fn open_entry(path: &Path, module: ModuleDigest) -> io::Result<(File, Stamp)> {
+    let file = File::open(path)?;
+    let stamp = Stamp::of(&file.metadata()?);
+    // Read-ahead would cache the file in large folios, which the kernel cannot evict in part.
+    let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+    if !code::is_sound(&file, module)? {
+        return Err(io::Error::other("it is damaged"));
+    }
+    Ok((file, stamp))
+}
+
+/// Changes when a file is written to.
+#[derive(PartialEq)]
+struct Stamp(u64, i64, i64);
+
+impl Stamp {
+    fn of(metadata: &Metadata) -> Self {
+        Self(metadata.len(), metadata.mtime(), metadata.mtime_nsec())
+    }
+}
+
+pub(crate) enum Linked {
+    Module(InstancePre<p1::Host>),
+    Component(CommandPre<p2::Host>),
+}
+
+/// A module's compiled code, ready to be started any number of times.
+pub struct Program {
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) linked: Linked,
+    image: Range<usize>,
+    metadata: Lease,
+    file: File,
+    stamp: Stamp,
+    /// How many resident guests run this code.
+    resident: Mutex<usize>,
+}
+
+impl Program {
+    /// Whether the code file is still as it was checked. Deleting or replacing the file is harmless; writing to it
+    /// is not.
+    pub fn is_intact(&self) -> bool {
+        self.file.metadata().is_ok_and(|metadata| Stamp::of(&metadata) == self.stamp)
+    }
+
+    /// The size of the compiled code.
+    pub fn code_bytes(&self) -> u64 {
+        self.image.len() as u64
+    }
+
+    /// The bytes that loading wrote to disk, to take wasmtime's tables out of RAM.
+    pub fn spilled_bytes(&self) -> u64 {
+        self.metadata.bytes()
+    }
+
+    pub(crate) fn add_resident(&self) {
+        *self.resident.lock() += 1;
+    }
+
+    /// The last resident guest takes the code pages with it.
+    pub(crate) fn remove_resident(&self) {
+        let mut resident = self.resident.lock();
+        *resident -= 1;
+        if *resident == 0 {
+            self.release();
+        }
+    }
+
+    fn release(&self) {
+        // SAFETY: the image is an unmodified mapping of a file, so its pages come back from there.
+        let _ = unsafe { mapping::discard(&self.image) };
+        self.metadata.release();
+    }
+}

@@ -1,0 +1,136 @@
+//! How a host call that blocks tells the outside what the guest is waiting for.
+//!
+//! No host call sets a timer of its own. It leaves its deadline here, and the guest's owner chooses when to step it.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::mapping::Mapping;
+
+/// What a blocked guest's clock is waiting for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timers {
+    /// The earliest deadline that must be kept exactly.
+    pub exact: Option<Instant>,
+    /// Repeating timers, from a guest that tells them apart.
+    pub tickers: Vec<Ticker>,
+}
+
+/// A repeating timer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Ticker {
+    /// Its next tick.
+    pub next: Instant,
+    /// The time between ticks.
+    pub period: Duration,
+}
+
+/// A host call that is waiting.
+pub(crate) struct Blocked {
+    pub(crate) timers: Timers,
+    /// An address in the call's deepest frame on the fiber.
+    pub(crate) frame: usize,
+}
+
+/// What a guest's host calls share with its owner, who cannot reach into the store while the fiber holds it.
+pub(crate) struct Shared {
+    pub(crate) blocked: Mutex<Option<Blocked>>,
+    /// When the present step began.
+    pub(crate) stepped: Mutex<Instant>,
+    /// A component's memories.
+    pub(crate) memories: Mutex<Vec<Weak<Mapping>>>,
+    /// A module's memory, as it was when the guest last blocked.
+    pub(crate) exported: Mutex<Range<usize>>,
+    pub(crate) stack: Mutex<Weak<Mapping>>,
+    born: Instant,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Option<Arc<Shared>>> = const { RefCell::new(None) };
+}
+
+/// The guest's monotonic clock starts here, because Go takes a reading of 0 for a fault.
+const CLOCK_START: u64 = 1_000_000_000;
+
+impl Shared {
+    pub(crate) fn new() -> Arc<Self> {
+        let born = Instant::now();
+        Arc::new(Self {
+            blocked: Mutex::default(),
+            stepped: Mutex::new(born),
+            memories: Mutex::default(),
+            exported: Mutex::default(),
+            stack: Mutex::default(),
+            born,
+        })
+    }
+
+    /// Runs `step` with this as the thread's current guest.
+    pub(crate) fn enter<T>(self: &Arc<Self>, step: impl FnOnce() -> T) -> T {
+        *self.stepped.lock() = Instant::now();
+        CURRENT.set(Some(self.clone()));
+        let result = step();
+        CURRENT.set(None);
+        result
+    }
+
+    /// For wasmtime's callbacks, which are not told whose memory they make. Never inlined, because a fiber changes
+    /// threads and must not keep a thread-local's address.
+    #[inline(never)]
+    pub(crate) fn with_current(use_it: impl FnOnce(&Self)) {
+        CURRENT.with_borrow(|current| current.as_deref().map(use_it));
+    }
+
+    /// The guest's monotonic clock, in nanoseconds.
+    pub(crate) fn now(&self) -> u64 {
+        CLOCK_START + self.born.elapsed().as_nanos() as u64
+    }
+
+    /// When that clock reads `nanos`, unless that is beyond any uptime.
+    pub(crate) fn instant(&self, nanos: u64) -> Option<Instant> {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+        let age = Duration::from_nanos(nanos.saturating_sub(CLOCK_START));
+        (age < CENTURY).then(|| self.born + age)
+    }
+
+    /// Blocks the guest until `ready` is. While it is not, `timers` says when it should be asked again.
+    ///
+    /// Several waits may be pending in one host call. They end together, and the earliest deadline counts.
+    pub(crate) async fn wait<T>(
+        &self,
+        mut timers: impl FnMut() -> Timers,
+        mut ready: impl FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> T {
+        struct Unblock<'a>(&'a Shared);
+        impl Drop for Unblock<'_> {
+            fn drop(&mut self) {
+                *self.0.blocked.lock() = None;
+            }
+        }
+
+        let _unblock = Unblock(self);
+        poll_fn(|cx| {
+            let poll = ready(cx);
+            if poll.is_pending() {
+                let mut timers = timers();
+                let mut blocked = self.blocked.lock();
+                timers.exact =
+                    blocked.take().and_then(|other| other.timers.exact).into_iter().chain(timers.exact).min();
+                *blocked = Some(Blocked { timers, frame: &raw const poll as usize });
+            }
+            poll
+        })
+        .await
+    }
+
+    /// Blocks the guest until a socket is ready.
+    pub(crate) async fn wait_for<T>(&self, ready: impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
+        self.wait(Timers::default, ready).await
+    }
+}
