@@ -1,0 +1,141 @@
+//! The command line, and the sizes that it stands for.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+use hibernal_hw_tests::repository;
+
+/// Measures Hibernal beside the same operators as native processes.
+///
+/// Needs `make dist`, and native builds of ring-rust and ring-go beside this program. Each measured row replaces the
+/// same row in OUT/results.json, so scenarios can be run one at a time. Tables and plots go beside that file.
+#[derive(Parser)]
+pub struct Options {
+    /// What to do
+    #[arg(value_enum, default_value_t = Step::Run)]
+    pub step: Step,
+    /// The folder for results [default: dist/bench, or dist/bench-quick]
+    #[arg(long)]
+    out: Option<PathBuf>,
+    /// Use small sizes
+    #[arg(long)]
+    quick: bool,
+    /// The scenarios to run [default: all but idle-hour]
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Scenario>,
+    /// Numbers of operators, in place of each scenario's own
+    #[arg(long, value_delimiter = ',', value_parser = count())]
+    sizes: Vec<usize>,
+    /// Changes sent for each resident latency; waking latencies use a quarter as many
+    #[arg(long, value_parser = count())]
+    laps: Option<usize>,
+    /// Leave out the native processes
+    #[arg(long)]
+    no_native: bool,
+    /// The memory limit of the squeeze scenario, in MiB
+    #[arg(long, default_value_t = 200, value_parser = count())]
+    limit_mib: usize,
+    /// How long idle-hour waits after the last change
+    #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
+    settle: Duration,
+    /// How long idle-hour measures
+    #[arg(long, default_value = "1h", value_parser = humantime::parse_duration)]
+    duration: Duration,
+    /// The cgroup in which to make child cgroups [default: this process's own]
+    #[arg(long)]
+    cgroup: Option<PathBuf>,
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    (1..10_000).into()
+}
+
+/// What to do.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Step {
+    /// Measure, then write the tables and plots
+    Run,
+    /// Only write the tables and plots
+    Report,
+}
+
+/// One experiment.
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Scenario {
+    /// Rings of distinct Rust modules, beside native Rust and Go
+    Ring,
+    /// A ring whose operators hold 0 to 3 MiB each
+    Heap,
+    /// An active ring under a memory limit
+    Squeeze,
+    /// Go modules, distinct and shared, beside native Go
+    Go,
+    /// Many operators that share ten modules
+    Scale,
+    /// What a Rust ring with one Go operator costs while nothing happens
+    IdleHour,
+}
+
+/// What to measure, with every default filled in.
+pub struct Plan {
+    pub out: PathBuf,
+    pub scenarios: Vec<Scenario>,
+    pub laps: usize,
+    pub native: bool,
+    pub limit_mib: usize,
+    pub settle: Duration,
+    pub duration: Duration,
+    pub cgroup: Option<PathBuf>,
+    pub quick: bool,
+    sizes: Vec<usize>,
+}
+
+impl From<Options> for Plan {
+    fn from(options: Options) -> Self {
+        let Options { quick, only, sizes, limit_mib, settle, duration, cgroup, .. } = options;
+        let usual = [Scenario::Ring, Scenario::Heap, Scenario::Squeeze, Scenario::Go, Scenario::Scale];
+        let folder = if quick { "dist/bench-quick" } else { "dist/bench" };
+        Self {
+            out: options.out.unwrap_or_else(|| repository().join(folder)),
+            scenarios: if only.is_empty() { usual.into() } else { only },
+            laps: options.laps.unwrap_or(if quick { 8 } else { 20 }),
+            native: !options.no_native,
+            limit_mib,
+            settle,
+            duration,
+            cgroup,
+            quick,
+            sizes,
+        }
+    }
+}
+
+impl Plan {
+    /// The numbers of operators that `scenario` runs.
+    pub fn sizes(&self, scenario: Scenario) -> &[usize] {
+        match (scenario, self.quick) {
+            _ if !self.sizes.is_empty() => &self.sizes,
+            (Scenario::Ring, false) => &[1, 10, 50, 100],
+            (Scenario::Ring, true) => &[1, 10],
+            (Scenario::Heap, false) => &[20],
+            (Scenario::Squeeze | Scenario::IdleHour, false) => &[100],
+            (Scenario::Heap | Scenario::Squeeze | Scenario::IdleHour, true) => &[10],
+            (Scenario::Go, false) => &[1, 5],
+            (Scenario::Go, true) => &[1, 3],
+            (Scenario::Scale, false) => &[250, 500, 1000],
+            (Scenario::Scale, true) => &[25, 50],
+        }
+    }
+
+    /// The heaps, in MiB, that the heap scenario runs.
+    pub fn heaps(&self) -> &[usize] {
+        if self.quick { &[0, 3] } else { &[0, 1, 2, 3] }
+    }
+
+    /// Changes sent for each waking latency.
+    pub fn waking_laps(&self) -> usize {
+        self.laps.div_ceil(4)
+    }
+}

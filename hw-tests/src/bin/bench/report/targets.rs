@@ -1,0 +1,176 @@
+//! The project's targets, beside what was measured.
+
+use super::{largest_heap_ring, markdown};
+use crate::results::{Comparison, IdleHour, Latency, Results, Row};
+
+/// How far the start-up time per operator may rise from the smallest run to the largest, and still count as linear.
+const LINEAR_TOLERANCE: f64 = 1.25;
+
+/// A measurement, judged.
+struct Finding {
+    text: String,
+    met: bool,
+    /// Whether the run had the size that the target states.
+    full_size: bool,
+}
+
+type Judge = fn(&Results) -> Option<Finding>;
+
+const TARGETS: [(&str, &str, Judge); 12] = [
+    ("100 Rust operators, idle", "at most 32 MiB PSS, and 1/10 of native Rust", idle_ring),
+    ("100 Rust operators, active", "in 200 MiB, at most 1.5 times the unlimited hop", squeeze),
+    ("One more swapped Go operator, own module", "at most 4 MiB PSS, and 1/8 of native Go", |all| more_go(all, false)),
+    ("One more swapped Go operator, shared module", "the same", |all| more_go(all, true)),
+    ("One more MiB of heap, swapped", "at most 0.02 MiB", more_heap),
+    ("Median hop, resident", "at most 1.2 times native Rust", |all| hop(all, |ring| &ring.hosted.resident, 1.2)),
+    ("Median hop, waking, warm cache", "at most 2 times native Rust", |all| {
+        hop(all, |ring| &ring.hosted.waking_warm, 2.0)
+    }),
+    ("1,000 idle operators on 10 modules", "at most 128 MiB PSS", idle_scale),
+    ("Their start-up time", "linear: at most 1.25 times the smallest run's time per operator", start_up),
+    ("Idle hour, time swapped", "at least 95% for each", |all| idle_hour(all, swapped_share)),
+    ("Idle hour, CPU and disk", "under 0.5% of a core; at most 32 MiB written", |all| idle_hour(all, idle_cost)),
+    ("Idle hour, datastore", "no writes caused by swapping", |all| idle_hour(all, datastore_writes)),
+];
+
+/// The table of all targets.
+pub fn table(results: &Results) -> String {
+    let rows = TARGETS.map(|(measure, target, judge)| {
+        let (measured, verdict) = match judge(results) {
+            None => ("not measured".to_owned(), "-"),
+            Some(Finding { text, full_size: false, .. }) => (text, "not run at full size"),
+            Some(Finding { text, met, .. }) => (text, if met { "yes" } else { "**no**" }),
+        };
+        vec![measure.into(), target.into(), measured, verdict.into()]
+    });
+    markdown("Measure | Target | Measured | Met", rows)
+}
+
+/// The row with the stated number of operators, or else the largest.
+fn at<T>(rows: &[Row<T>], operators: usize) -> Option<(&T, usize)> {
+    let row = rows.iter().find(|row| row.shape.operators == operators).or(rows.last())?;
+    Some((&row.figures, row.shape.operators))
+}
+
+fn idle_ring(results: &Results) -> Option<Finding> {
+    let (ring, operators) = at(&results.ring, 100)?;
+    let (hosted, native) = (ring.hosted.idle.pss, ring.native_rust.as_ref()?.idle.pss);
+    Some(Finding {
+        text: format!("{hosted:.1} MiB for {operators}, 1/{:.1} of {native:.0} MiB", native / hosted),
+        met: hosted <= 32.0 && hosted <= native / 10.0,
+        full_size: operators == 100,
+    })
+}
+
+fn squeeze(results: &Results) -> Option<Finding> {
+    let (squeeze, operators) = at(&results.squeeze, 100)?;
+    let ratio = squeeze.limited.as_ref().ok().map(|limited| limited.latency.median() / squeeze.unlimited.median());
+    let outcome = ratio.map_or("did not run".into(), |ratio| format!("{ratio:.2} times"));
+    Some(Finding {
+        text: format!("{outcome}, for {operators} in {} MiB", squeeze.limit_mib),
+        met: ratio.is_some_and(|ratio| ratio <= 1.5),
+        full_size: operators == 100 && squeeze.limit_mib == 200,
+    })
+}
+
+fn more_go(results: &Results, shared: bool) -> Option<Finding> {
+    let one = results.go.iter().find(|row| row.shape.operators == 1)?;
+    let more = results.go.iter().rfind(|row| row.shape.operators > 1 && (row.shape.modules == 1) == shared)?;
+    let operators = more.shape.operators as f64;
+    let each = (more.figures.hosted.idle.pss - one.figures.hosted.idle.pss) / (operators - 1.0);
+    let native = more.figures.native_go.as_ref()?.idle.pss / operators;
+    Some(Finding {
+        text: format!("{each:.2} MiB, from 1 to {operators} operators; a process has {native:.1} MiB"),
+        met: each <= 4.0 && each <= native / 8.0,
+        full_size: true,
+    })
+}
+
+fn more_heap(results: &Results) -> Option<Finding> {
+    let [least, .., most] = largest_heap_ring(results)[..] else { return None };
+    let added = (most.shape.heap_mib - least.shape.heap_mib) * most.shape.operators;
+    let each = (most.figures.hosted.idle.pss - least.figures.hosted.idle.pss) / added as f64;
+    Some(Finding { text: format!("{each:.3} MiB, over {added} MiB added"), met: each <= 0.02, full_size: true })
+}
+
+fn hop(results: &Results, latency: fn(&Comparison) -> &Latency, limit: f64) -> Option<Finding> {
+    let (ring, operators) = at(&results.ring, 100)?;
+    let (hosted, native) = (latency(ring).median(), ring.native_rust.as_ref()?.latency.median());
+    Some(Finding {
+        text: format!("{:.2} times: {hosted:.2} against {native:.2} ms, in a ring of {operators}", hosted / native),
+        met: hosted <= native * limit,
+        full_size: operators == 100,
+    })
+}
+
+fn idle_scale(results: &Results) -> Option<Finding> {
+    let (scale, operators) = at(&results.scale, 1000)?;
+    let pss = scale.idle.pss;
+    Some(Finding { text: format!("{pss:.1} MiB for {operators}"), met: pss <= 128.0, full_size: operators == 1000 })
+}
+
+fn start_up(results: &Results) -> Option<Finding> {
+    let [least, .., most] = &results.scale[..] else { return None };
+    let [(few, before), (many, after)] =
+        [least, most].map(|row| (row.shape.operators, 1e3 * row.figures.ready_seconds / row.shape.operators as f64));
+    Some(Finding {
+        text: format!("{before:.1} ms each for {few}, {after:.1} ms each for {many}"),
+        met: after <= before * LINEAR_TOLERANCE,
+        full_size: many >= 1000,
+    })
+}
+
+fn idle_hour(results: &Results, judge: fn(&IdleHour) -> (String, bool)) -> Option<Finding> {
+    let (hour, operators) = at(&results.idle_hour, 101)?;
+    let (text, met) = judge(hour);
+    Some(Finding {
+        text: format!("{text}, over {:.0} min", hour.seconds / 60.0),
+        met,
+        full_size: operators == 101 && hour.seconds >= 3600.0 && hour.settle_seconds == 600.0,
+    })
+}
+
+fn swapped_share(hour: &IdleHour) -> (String, bool) {
+    let least = hour.swapped_percent.values().copied().fold(100.0, f64::min);
+    (format!("{least:.1}% for the least swapped of {}", hour.swapped_percent.len()), least >= 95.0)
+}
+
+fn idle_cost(hour: &IdleHour) -> (String, bool) {
+    let met = hour.cpu_percent < 0.5 && hour.written_mib * 3600.0 / hour.seconds <= 32.0;
+    (format!("{:.2}%; {:.1} MiB", hour.cpu_percent, hour.written_mib), met)
+}
+
+/// The API server renews a Lease of its own whatever Hibernal does, so Leases are listed but not judged.
+fn datastore_writes(hour: &IdleHour) -> (String, bool) {
+    let writes = hour.datastore_writes.iter().filter(|(resource, _)| !resource.starts_with("leases"));
+    let count: u64 = writes.map(|(_, count)| count).sum();
+    (format!("{count} writes other than Lease renewals"), count == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::results::{NativeFigures, Origin, Shape};
+
+    fn idle_verdict(operators: usize, hosted: f64, native: f64) -> String {
+        let mut figures = Comparison::default();
+        figures.hosted.idle.pss = hosted;
+        figures.native_rust.insert(NativeFigures::default()).idle.pss = native;
+        let shape = Shape { operators, modules: operators, heap_mib: 0 };
+        let results = Results { ring: vec![Row { shape, origin: Origin::default(), figures }], ..Results::default() };
+        table(&results).lines().nth(2).and_then(|row| row.rsplit('|').nth(1)).expect("a row").trim().to_owned()
+    }
+
+    #[test]
+    fn a_target_is_met_only_in_full() {
+        assert_eq!(idle_verdict(100, 30.0, 400.0), "yes");
+        assert_eq!(idle_verdict(100, 33.0, 400.0), "**no**");
+        assert_eq!(idle_verdict(100, 30.0, 290.0), "**no**");
+        assert_eq!(idle_verdict(10, 3.0, 400.0), "not run at full size");
+    }
+
+    #[test]
+    fn nothing_is_met_without_results() {
+        assert_eq!(table(&Results::default()).matches("| not measured | - |").count(), TARGETS.len());
+    }
+}

@@ -1,0 +1,218 @@
+//! The contents of `results.json`. Memory is in MiB, and latency in milliseconds per hop.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+const FILE: &str = "results.json";
+
+/// Everything measured so far: the rows of each scenario, in order of size.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Results {
+    pub ring: Vec<Row<Comparison>>,
+    pub heap: Vec<Row<Comparison>>,
+    pub squeeze: Vec<Row<Squeeze>>,
+    pub go: Vec<Row<Comparison>>,
+    pub scale: Vec<Row<Scale>>,
+    pub idle_hour: Vec<Row<IdleHour>>,
+}
+
+impl Results {
+    /// Reads the results in `folder`. There are none before the first run.
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = folder.join(FILE);
+        match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            read => serde_json::from_slice(&read.with_context(|| format!("cannot read {}", path.display()))?)
+                .with_context(|| format!("{} does not hold results; move it away", path.display())),
+        }
+    }
+
+    /// Puts `row` into the `table` of the results in `folder`, in place of any row of the same shape.
+    pub fn merge<T>(folder: &Path, table: Table<T>, row: Row<T>) -> Result<()> {
+        fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        // Two runs may share the file.
+        let lock = fs::File::open(folder)?;
+        lock.lock()?;
+        let mut results = Self::load(folder)?;
+        let rows = table(&mut results);
+        rows.retain(|other| other.shape != row.shape);
+        rows.push(row);
+        rows.sort_by_key(|row| row.shape);
+        let partial = folder.join(FILE).with_extension("partial");
+        fs::write(&partial, serde_json::to_string_pretty(&results)? + "\n")?;
+        Ok(fs::rename(partial, folder.join(FILE))?)
+    }
+}
+
+/// Picks one scenario's rows.
+pub type Table<T> = fn(&mut Results) -> &mut Vec<Row<T>>;
+
+/// One measurement, with what was run and where.
+#[derive(Serialize, Deserialize)]
+pub struct Row<T> {
+    pub shape: Shape,
+    pub origin: Origin,
+    pub figures: T,
+}
+
+/// The make-up of a ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shape {
+    pub operators: usize,
+    /// How many distinct modules the operators share.
+    pub modules: usize,
+    pub heap_mib: usize,
+}
+
+/// Where a row comes from.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Origin {
+    pub date: String,
+    pub commit: String,
+    pub machine: String,
+    pub control_plane: String,
+}
+
+/// One ring in Hibernal, and the same ring as processes.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Comparison {
+    pub hosted: HostedFigures,
+    pub native_rust: Option<NativeFigures>,
+    pub native_go: Option<NativeFigures>,
+}
+
+/// A ring in `hibernald`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct HostedFigures {
+    pub active: Memory,
+    pub idle: Memory,
+    /// The idle PSS by kind of mapping.
+    pub idle_profile: BTreeMap<String, f64>,
+    pub resident: Latency,
+    pub waking_warm: Latency,
+    pub waking_cold: Latency,
+}
+
+/// A ring of processes.
+#[derive(Default, Serialize, Deserialize)]
+pub struct NativeFigures {
+    pub active: Memory,
+    pub idle: Memory,
+    pub latency: Latency,
+}
+
+/// An active ring with and without a memory limit.
+#[derive(Serialize, Deserialize)]
+pub struct Squeeze {
+    pub limit_mib: usize,
+    pub unlimited: Latency,
+    pub unlimited_memory: Memory,
+    /// The figures under the limit, or why the ring did not run there.
+    pub limited: Result<Limited, String>,
+}
+
+/// A ring under a memory limit.
+#[derive(Serialize, Deserialize)]
+pub struct Limited {
+    /// From the launch until a change has gone round.
+    pub start_seconds: f64,
+    pub latency: Latency,
+    pub memory: Memory,
+    pub swap_outs: u64,
+}
+
+/// Many operators.
+#[derive(Serialize, Deserialize)]
+pub struct Scale {
+    /// From the launch until every operator is Ready.
+    pub ready_seconds: f64,
+    /// From the launch until a change has gone round.
+    pub start_seconds: f64,
+    pub idle: Memory,
+    pub idle_profile: BTreeMap<String, f64>,
+}
+
+/// A host that has nothing to do.
+#[derive(Serialize, Deserialize)]
+pub struct IdleHour {
+    pub settle_seconds: f64,
+    pub seconds: f64,
+    pub samples: u32,
+    /// For each operator, the share of samples that found it swapped out. The Go operator is `go`.
+    pub swapped_percent: BTreeMap<String, f64>,
+    pub swap_ins: u64,
+    /// Of one core. It includes serving the samples.
+    pub cpu_percent: f64,
+    pub written_mib: f64,
+    /// The API server's writes to its datastore, by resource.
+    pub datastore_writes: BTreeMap<String, u64>,
+    pub memory: Memory,
+}
+
+/// The memory of some processes and their children.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Memory {
+    pub pss: f64,
+    /// The part of `pss` that no file backs.
+    pub anonymous: f64,
+    /// What their cgroup is charged, with page cache and kernel memory. Absent where no cgroup can be made.
+    pub cgroup: Option<f64>,
+}
+
+/// The times that changes took to go round a ring, each divided by the number of operators.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Latency(Vec<f64>);
+
+impl Latency {
+    /// Adds a change that took `lap` to pass `hops` operators.
+    pub fn add(&mut self, lap: Duration, hops: usize) {
+        self.0.push((lap.as_secs_f64() * 1e6 / hops as f64).round() / 1e3);
+    }
+
+    /// The median, which is not a number if nothing was added.
+    pub fn median(&self) -> f64 {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        match sorted.len() {
+            0 => f64::NAN,
+            count => (sorted[(count - 1) / 2] + sorted[count / 2]) / 2.0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_replaces_only_the_row_of_its_shape() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let ring: Table<Comparison> = |results| &mut results.ring;
+        let heap: Table<Comparison> = |results| &mut results.heap;
+        for (table, operators, pss) in [(ring, 50, 1.0), (ring, 10, 2.0), (heap, 50, 3.0), (ring, 50, 4.0)] {
+            let mut figures = Comparison::default();
+            figures.hosted.idle.pss = pss;
+            let shape = Shape { operators, modules: operators, heap_mib: 0 };
+            Results::merge(folder.path(), table, Row { shape, origin: Origin::default(), figures })?;
+        }
+        let results = Results::load(folder.path())?;
+        let pss = |rows: &[Row<Comparison>]| rows.iter().map(|row| row.figures.hosted.idle.pss).collect::<Vec<_>>();
+        assert_eq!((pss(&results.ring), pss(&results.heap)), (vec![2.0, 4.0], vec![3.0]));
+        Ok(())
+    }
+
+    #[test]
+    fn the_median_is_per_hop() {
+        let mut latency = Latency::default();
+        for (lap, median) in [(90, 9.0), (10, 5.0), (20, 2.0)] {
+            latency.add(Duration::from_millis(lap), 10);
+            assert_eq!(latency.median(), median);
+        }
+    }
+}
