@@ -1,1 +1,93 @@
 //! The guests' way to the API server.
+//!
+//! A guest speaks plain HTTP/1.1 to its [`Gateway`], which repeats each request over the shared [`Upstream`] as the
+//! operator's ServiceAccount. Two invariants hold throughout:
+//!
+//! - A request carries that ServiceAccount's token and no other credential, or it is not sent.
+//! - An idle connection or watch owns no buffer, and writes nothing to a sleeping guest until it has to.
+
+mod error;
+mod guest;
+mod intake;
+mod pool;
+mod request;
+mod serve;
+mod session;
+mod status;
+mod token;
+mod upload;
+mod upstream;
+mod watch;
+
+use std::{fmt, sync::Arc};
+
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub use error::Error;
+pub use intake::MAX_HEAD_BYTES;
+pub use upload::MAX_BODY_BYTES;
+pub use upstream::{Timing, Upstream};
+
+use crate::{guest::Guest, session::Session};
+
+/// The ServiceAccount that a guest acts as.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// The operator's namespace.
+    pub namespace: String,
+    /// The name of a ServiceAccount in that namespace.
+    pub service_account: String,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace.escape_debug(), self.service_account.escape_debug())
+    }
+}
+
+/// What a guest's traffic means for its idle time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// A request, its answer or a watch event: idle time starts again.
+    Work,
+    /// A bookmark, or the end or renewal of a watch: idle time runs on.
+    Upkeep,
+}
+
+/// One operator's door to the API server. Clones share their state.
+#[derive(Clone)]
+pub struct Gateway {
+    session: Arc<Session>,
+}
+
+impl Gateway {
+    /// Obtains the first token for `identity`.
+    ///
+    /// `on_activity` is called when a request arrives and before every write to the guest. It must not block.
+    pub async fn open(
+        upstream: Upstream,
+        identity: Identity,
+        on_activity: impl Fn(Activity) + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        let session = Session::open(upstream, identity, Box::new(on_activity)).await?;
+        Ok(Self { session: Arc::new(session) })
+    }
+
+    /// Serves one HTTP/1.1 connection until the guest closes it. Dropping the future cancels its request.
+    pub fn serve<Io>(&self, io: Io) -> impl Future<Output = ()> + Send + 'static + use<Io>
+    where
+        Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
+        serve::connection(self.session.clone(), Guest::new(io))
+    }
+
+    /// Holds bookmarks back while `asleep`, and hands over each watch's newest once it is not.
+    pub fn set_asleep(&self, asleep: bool) {
+        self.session.set_asleep(asleep);
+    }
+
+    /// Holds [`Error::MissingServiceAccount`] from when a token renewal finds it gone until one succeeds.
+    pub fn fault(&self) -> tokio::sync::watch::Receiver<Option<Error>> {
+        self.session.fault()
+    }
+}

@@ -1,0 +1,85 @@
+//! What is kept of a guest's request.
+
+use std::borrow::Cow;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header, request::Parts};
+
+use crate::status::Status;
+
+/// Headers that describe one connection, and so never cross the gateway.
+const HOP_BY_HOP: [&str; 6] = ["connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"];
+/// Headers that the gateway sets itself, or that claim an identity or an origin.
+const DROPPED: [&str; 9] = [
+    // Inflating inside a guest costs more than the bytes do on a local link, and would hide a watch's events.
+    "accept-encoding",
+    "authorization",
+    "content-length",
+    "cookie",
+    "expect",
+    "forwarded",
+    "host",
+    "http2-settings",
+    "x-real-ip",
+];
+const DROPPED_PREFIXES: [&str; 5] = ["impersonate-", "proxy-", "sec-websocket-", "x-forwarded-", "x-remote-"];
+
+/// A request's head, with nothing left in it that chooses a server or an identity.
+///
+/// It shares no memory with the buffer that it was parsed from, because a watch keeps it for hours.
+#[derive(Clone, Debug)]
+pub(crate) struct Head {
+    pub(crate) method: Method,
+    /// The path and query.
+    pub(crate) target: String,
+    pub(crate) headers: Box<[(HeaderName, HeaderValue)]>,
+}
+
+impl Head {
+    pub(crate) fn new(parts: &Parts) -> Result<Self, Status> {
+        if parts.method == Method::CONNECT {
+            return Err(Status::new(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is refused: this is not a proxy"));
+        }
+        // An offer of h2c may be ignored; the client then carries on in HTTP/1.1.
+        if tokens(&parts.headers, header::UPGRADE).any(|protocol| !protocol.eq_ignore_ascii_case("h2c")) {
+            return Err(Status::bad_request(
+                "connection upgrades (exec, attach, port-forward, WebSocket watches) are not supported",
+            ));
+        }
+        // The scheme and authority of an absolute URI are ignored, as the Host header is.
+        let path = parts.uri.path();
+        if !path.starts_with('/') || decode_path(path).split('/').any(|segment| matches!(segment, "." | "..")) {
+            return Err(Status::bad_request(format!("the path {path:?} must start with / and hold no . or .. part")));
+        }
+        let target = parts.uri.query().map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
+
+        let headers = parts.headers.iter().filter(|(name, _)| is_forwarded(name, &parts.headers));
+        let copies = headers.filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)));
+        Ok(Self { method: parts.method.clone(), target, headers: copies.collect() })
+    }
+}
+
+fn is_forwarded(name: &HeaderName, all: &HeaderMap) -> bool {
+    !is_hop_by_hop(name)
+        && !DROPPED.contains(&name.as_str())
+        && !DROPPED_PREFIXES.iter().any(|prefix| name.as_str().starts_with(prefix))
+        && !connection_has(all, name.as_str())
+}
+
+pub(crate) fn is_hop_by_hop(name: &HeaderName) -> bool {
+    HOP_BY_HOP.contains(&name.as_str())
+}
+
+/// Whether the `Connection` header lists `option`.
+pub(crate) fn connection_has(headers: &HeaderMap, option: &str) -> bool {
+    tokens(headers, header::CONNECTION).any(|token| token.eq_ignore_ascii_case(option))
+}
+
+fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
+    let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+    values.flat_map(|value| value.split(',')).map(str::trim)
+}
+
+/// A path as the API server's router sees it.
+pub(crate) fn decode_path(path: &str) -> Cow<'_, str> {
+    percent_encoding::percent_decode_str(path).decode_utf8_lossy()
+}

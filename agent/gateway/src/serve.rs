@@ -1,0 +1,106 @@
+//! The life of one guest connection.
+//!
+//! Each stage is boxed, so that a waiting connection costs only what its present stage needs.
+
+use std::{io, sync::Arc};
+
+use futures::FutureExt;
+use http::Request;
+use hyper::body::Incoming;
+
+use crate::{
+    Activity,
+    guest::{Guest, Manner, Reply},
+    intake::{self, Rejection},
+    request::Head,
+    session::{Answer, Session},
+    status::Status,
+    upload::Upload,
+    watch::{self, Query},
+};
+
+/// What is left to do once a request has been read.
+enum Task {
+    Relay(Answer),
+    Watch(Query),
+}
+
+pub(crate) async fn connection(session: Arc<Session>, mut guest: Guest) {
+    while guest.has_request().await {
+        let Some((manner, work)) = Box::pin(receive(&session, &mut guest)).await else { return };
+        let reply = Reply::new(&mut guest, &session, manner);
+        let answering = match *work {
+            Task::Relay(answer) => relay(reply, answer, Activity::Work).boxed(),
+            Task::Watch(query) => watch::serve(reply, &session, query).boxed(),
+        };
+        if answering.await.is_err() {
+            // An answer that was cut short can be reported only by cutting the connection too.
+            return;
+        }
+        if !manner.keep_alive {
+            return guest.close().await;
+        }
+    }
+}
+
+async fn receive(session: &Session, guest: &mut Guest) -> Option<(Manner, Box<Task>)> {
+    let (manner, task) = match intake::receive(guest, |request| handle(session, request)).await {
+        Ok(handled) => handled,
+        Err(Rejection::Malformed(status)) => (Manner::default(), Task::Relay(Err(status))),
+        Err(Rejection::Gone) => return None,
+    };
+    Some((manner, Box::new(task)))
+}
+
+async fn handle(session: &Session, request: Request<Incoming>) -> (Manner, Task) {
+    let (parts, body) = request.into_parts();
+    let (mut manner, head, mut body) = (Manner::of(&parts), Head::new(&parts), Upload::new(body));
+    drop(parts);
+    let task = route(session, head, &mut body).await.unwrap_or_else(|status| Task::Relay(Err(status)));
+    // After an unread body there is no telling where the next request starts.
+    manner.keep_alive &= body.is_read();
+    (manner, task)
+}
+
+async fn route(session: &Session, head: Result<Head, Status>, body: &mut Upload) -> Result<Task, Status> {
+    let head = head?;
+    let query = Query::of(&head)?;
+    session.report(query.as_ref().map_or(Activity::Work, Query::activity));
+    body.read_start().await?;
+    Ok(match query {
+        Some(query) => Task::Watch(query),
+        None => Task::Relay(session.send(&head, body).await),
+    })
+}
+
+/// Passes an answer on as it arrives, and no faster than the guest reads.
+pub(crate) async fn relay(mut reply: Reply<'_>, answer: Answer, activity: Activity) -> io::Result<()> {
+    let mut body = match answer {
+        Ok(response) => {
+            reply.queue_head(response.status(), response.headers())?;
+            response.into_body()
+        }
+        Err(status) => return reply.refuse(status, activity).await,
+    };
+    loop {
+        let next = match body.next().now_or_never() {
+            Some(next) => next,
+            None => {
+                reply.flush(activity).await?;
+                tokio::select! {
+                    biased;
+                    next = body.next() => next,
+                    () = reply.guest.gone() => return Err(io::ErrorKind::ConnectionAborted.into()),
+                }
+            }
+        };
+        match next {
+            Ok(Some(data)) => reply.queue(&data, activity).await?,
+            Ok(None) => return reply.finish(activity).await,
+            Err(error) => {
+                reply.flush(activity).await?;
+                return Err(io::Error::other(error));
+            }
+        }
+    }
+}

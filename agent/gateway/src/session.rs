@@ -1,0 +1,129 @@
+//! What one operator's connections share, and the one place where a request gains its credential.
+
+use h2::Reason;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use tokio::sync::watch;
+
+use crate::{
+    Activity, Error, Identity, Timing, Upstream, pool::Download, request::Head, status::Status, token::Tokens,
+    upload::Upload,
+};
+
+/// How often a request is repeated on another connection before the guest is told.
+const MAX_REPEATS: u32 = 3;
+
+type OnActivity = Box<dyn Fn(Activity) + Send + Sync>;
+/// The API server's answer, or why there is none.
+pub(crate) type Answer = Result<Response<Download>, Status>;
+
+pub(crate) struct Session {
+    upstream: Upstream,
+    tokens: Tokens,
+    on_activity: OnActivity,
+    asleep: watch::Sender<bool>,
+}
+
+enum Failure {
+    /// The server did nothing with the request.
+    Unseen(h2::Error),
+    /// The server may have carried the request out.
+    Cut(h2::Error),
+    Final(Status),
+}
+
+impl Session {
+    pub(crate) async fn open(upstream: Upstream, identity: Identity, on_activity: OnActivity) -> Result<Self, Error> {
+        let tokens = Tokens::open(&upstream, identity).await?;
+        Ok(Self { upstream, tokens, on_activity, asleep: watch::Sender::new(false) })
+    }
+
+    pub(crate) fn report(&self, activity: Activity) {
+        (self.on_activity)(activity);
+    }
+
+    pub(crate) fn set_asleep(&self, asleep: bool) {
+        self.asleep.send_replace(asleep);
+    }
+
+    pub(crate) async fn awake(&self) {
+        // The sender is in `self`, so this cannot fail.
+        let _ = self.asleep.subscribe().wait_for(|asleep| !asleep).await;
+    }
+
+    pub(crate) fn fault(&self) -> watch::Receiver<Option<Error>> {
+        self.tokens.fault()
+    }
+
+    pub(crate) fn timing(&self) -> &Timing {
+        self.upstream.timing()
+    }
+
+    /// Sends a request as the ServiceAccount, repeating it only where that cannot do anything twice.
+    pub(crate) async fn send(&self, head: &Head, body: &mut Upload) -> Answer {
+        let is_read_only = matches!(head.method, Method::GET | Method::HEAD);
+        let (mut repeats, mut renewed) = (0, false);
+        loop {
+            let token = self.tokens.current(&self.upstream).await?;
+            let may_repeat = |body: &Upload| body.can_restart() && repeats < MAX_REPEATS;
+            match self.attempt(head, body, token.clone()).await {
+                Ok(response) if response.status() == StatusCode::UNAUTHORIZED && !renewed => {
+                    self.tokens.discard(&token).await;
+                    if !body.can_restart() {
+                        // Clients repeat a request after a 429 by themselves.
+                        let message = "the ServiceAccount's token had to be renewed; send the request again";
+                        return Err(Status::new(StatusCode::TOO_MANY_REQUESTS, message));
+                    }
+                    renewed = true;
+                }
+                Ok(response) => return Ok(response),
+                Err(Failure::Unseen(_)) if may_repeat(body) => repeats += 1,
+                Err(Failure::Cut(_)) if is_read_only && may_repeat(body) => repeats += 1,
+                Err(Failure::Unseen(error)) => return Err(self.upstream.unreachable(error.to_string()).into()),
+                Err(Failure::Cut(error)) => {
+                    let message = format!("the API server did not answer ({error}); it may have acted on the request");
+                    return Err(Status::new(StatusCode::BAD_GATEWAY, message));
+                }
+                Err(Failure::Final(status)) => return Err(status),
+            }
+        }
+    }
+
+    async fn attempt(&self, head: &Head, body: &mut Upload, token: HeaderValue) -> Result<Response<Download>, Failure> {
+        let mut lease = self.upstream.lease().await.map_err(|error| Failure::Final(error.into()))?;
+        let request = self.authorised(head, body, token).map_err(Failure::Final)?;
+        let (mut answer, stream) = lease.start(request, body.is_empty()).map_err(Failure::Unseen)?;
+        let answer = if body.is_empty() {
+            answer.await
+        } else {
+            tokio::select! {
+                biased;
+                Err(status) = body.send(stream) => return Err(Failure::Final(status)),
+                answer = &mut answer => answer,
+            }
+        };
+        match answer {
+            Ok(response) => Ok(response.map(|stream| lease.into_download(stream))),
+            Err(error) if was_declined(&error) => Err(Failure::Unseen(error)),
+            Err(error) => Err(Failure::Cut(error)),
+        }
+    }
+
+    fn authorised(&self, head: &Head, body: &Upload, token: HeaderValue) -> Result<Request<()>, Status> {
+        let mut request = Request::new(());
+        *request.method_mut() = head.method.clone();
+        *request.uri_mut() = self.upstream.uri(&head.target).map_err(Status::bad_request)?;
+        let headers = request.headers_mut();
+        headers.extend(head.headers.iter().cloned());
+        headers.insert(header::AUTHORIZATION, token);
+        if let Some(length @ 1..) = body.length() {
+            headers.insert(header::CONTENT_LENGTH, length.into());
+        }
+        Ok(request)
+    }
+}
+
+/// Whether HTTP/2 promises that the server did not process the stream.
+fn was_declined(error: &h2::Error) -> bool {
+    let reason = if error.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM };
+    error.is_remote() && error.reason() == Some(reason)
+}

@@ -1,0 +1,123 @@
+//! A ServiceAccount's short-lived token, renewed when it is next needed.
+
+use std::time::Duration;
+
+use http::HeaderValue;
+use k8s_openapi::api::{
+    authentication::v1::{TokenRequest, TokenRequestSpec},
+    core::v1::ServiceAccount,
+};
+use kube::Api;
+use tokio::{
+    sync::{Mutex, watch},
+    time::{Instant, sleep_until, timeout},
+};
+
+use crate::{Error, Identity, Upstream, error::root_cause};
+
+const LIFETIME_SECONDS: i64 = 3600;
+/// The least time between token requests, so that a guest cannot keep the host's own client busy.
+const SPACING: Duration = Duration::from_secs(1);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Tokens {
+    identity: Identity,
+    latest: Mutex<Attempt>,
+    fault: watch::Sender<Option<Error>>,
+}
+
+/// The outcome of a token request, which stands until `stale_at`.
+struct Attempt {
+    authorization: Result<HeaderValue, Error>,
+    made_at: Instant,
+    stale_at: Instant,
+}
+
+impl Tokens {
+    pub(crate) async fn open(upstream: &Upstream, identity: Identity) -> Result<Self, Error> {
+        if !is_object_name(&identity.namespace) || !is_object_name(&identity.service_account) {
+            return Err(Error::MissingServiceAccount(identity));
+        }
+        let first = Box::pin(Attempt::make(upstream, &identity)).await;
+        first.authorization.clone()?;
+        Ok(Self { identity, latest: Mutex::new(first), fault: watch::Sender::new(None) })
+    }
+
+    /// The value for an `Authorization` header.
+    pub(crate) async fn current(&self, upstream: &Upstream) -> Result<HeaderValue, Error> {
+        let mut latest = self.latest.lock().await;
+        if Instant::now() >= latest.stale_at {
+            sleep_until(latest.made_at + SPACING).await;
+            *latest = Box::pin(Attempt::make(upstream, &self.identity)).await;
+            match &latest.authorization {
+                Ok(_) => self.fault.send_if_modified(|fault| fault.take().is_some()),
+                Err(gone @ Error::MissingServiceAccount(_)) => {
+                    self.fault.send_if_modified(|fault| fault.replace(gone.clone()).is_none())
+                }
+                Err(_) => false,
+            };
+        }
+        latest.authorization.clone()
+    }
+
+    /// Gives up a token that the API server did not accept, unless it has been replaced already.
+    pub(crate) async fn discard(&self, rejected: &HeaderValue) {
+        let mut latest = self.latest.lock().await;
+        if latest.authorization.as_ref() == Ok(rejected) {
+            latest.stale_at = latest.made_at;
+        }
+    }
+
+    pub(crate) fn fault(&self) -> watch::Receiver<Option<Error>> {
+        self.fault.subscribe()
+    }
+}
+
+impl Attempt {
+    async fn make(upstream: &Upstream, identity: &Identity) -> Self {
+        let answer = timeout(REQUEST_TIMEOUT, request(upstream, identity)).await;
+        let answer = answer.unwrap_or_else(|_| Err(upstream.unreachable(format!("no token in {REQUEST_TIMEOUT:?}"))));
+        // Ages are measured on the monotonic clock: a board's wall clock may be years out.
+        let made_at = Instant::now();
+        match answer {
+            Ok((authorization, lifetime)) => {
+                // Operators that started together should not all renew together.
+                let stale_at = made_at + lifetime.mul_f64(0.6 + 0.3 * fastrand::f64());
+                Self { authorization: Ok(authorization), made_at, stale_at }
+            }
+            Err(error) => Self { authorization: Err(error), made_at, stale_at: made_at + SPACING },
+        }
+    }
+}
+
+async fn request(upstream: &Upstream, identity: &Identity) -> Result<(HeaderValue, Duration), Error> {
+    let refused = |cause: &str| Error::TokenRefused { identity: identity.clone(), cause: cause.to_owned() };
+    let spec = TokenRequestSpec { expiration_seconds: Some(LIFETIME_SECONDS), ..Default::default() };
+    let wanted = TokenRequest { spec, ..Default::default() };
+    let granted = upstream.with_host_client(|client| async move {
+        let accounts = Api::<ServiceAccount>::namespaced(client, &identity.namespace);
+        accounts.create_token_request(&identity.service_account, &Default::default(), &wanted).await
+    });
+    let granted = granted.await.map_err(|error| match error {
+        kube::Error::Api(status) => match status.code {
+            404 => Error::MissingServiceAccount(identity.clone()),
+            429 | 500.. => upstream.unreachable(status.message),
+            _ => refused(&status.message),
+        },
+        error => upstream.unreachable(root_cause(&error)),
+    })?;
+
+    let seconds = granted.spec.expiration_seconds.unwrap_or(LIFETIME_SECONDS).clamp(1, LIFETIME_SECONDS);
+    let token = granted.status.map(|status| status.token);
+    let token = token.filter(|token| !token.is_empty()).ok_or_else(|| refused("its answer holds none"))?;
+    let mut authorization =
+        HeaderValue::from_str(&format!("Bearer {token}")).map_err(|_| refused("its answer is not a token"))?;
+    authorization.set_sensitive(true);
+    Ok((authorization, Duration::from_secs(seconds.unsigned_abs())))
+}
+
+/// The names become part of a URL that the host requests with its own rights.
+fn is_object_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
+}

@@ -1,0 +1,99 @@
+//! Holds a guest's watch open for as long as it asked, whatever happens upstream.
+//!
+//! One guest watch is fed by a series of upstream watches, called legs. [`feed`] joins them into one stream of whole
+//! events; this module decides when the guest hears of each.
+
+mod event;
+mod feed;
+mod frames;
+mod position;
+mod protobuf;
+mod query;
+#[cfg(test)]
+mod tests;
+
+use std::{future::pending, io, pin::pin};
+
+use futures::FutureExt;
+use http::StatusCode;
+use tokio::time::{sleep_until, timeout};
+
+use self::feed::{Feed, Item};
+pub(crate) use self::query::Query;
+use crate::{
+    Activity::{Upkeep, Work},
+    guest::Reply,
+    serve::relay,
+    session::Session,
+};
+
+pub(crate) async fn serve(reply: Reply<'_>, session: &Session, query: Query) -> io::Result<()> {
+    match Box::pin(begin(reply, session, query)).await? {
+        Some((reply, feed)) => hold(reply, session, feed).await,
+        None => Ok(()),
+    }
+}
+
+/// Answers with the head of the first leg, or with the whole of a refusal.
+async fn begin<'a>(
+    mut reply: Reply<'a>,
+    session: &'a Session,
+    query: Query,
+) -> io::Result<Option<(Reply<'a>, Box<Feed<'a>>)>> {
+    let activity = query.activity();
+    let answer = tokio::select! {
+        answer = feed::first_leg(session, &query) => answer,
+        () = reply.guest.gone() => return Err(io::ErrorKind::ConnectionAborted.into()),
+    };
+    match answer {
+        Ok(mut response) if response.status() == StatusCode::OK => {
+            response.headers_mut().remove(http::header::CONTENT_LENGTH);
+            reply.queue_head(response.status(), response.headers())?;
+            reply.flush(activity).await?;
+            Ok(Some((reply, Box::new(Feed::new(session, query, response)))))
+        }
+        refusal => relay(reply, refusal, activity).await.map(|()| None),
+    }
+}
+
+async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) -> io::Result<()> {
+    let mut deadline = pin!(match feed.query().deadline {
+        Some(deadline) => sleep_until(deadline).left_future(),
+        None => pending().right_future(),
+    });
+    // The newest bookmark, unless the guest has had it or a later event.
+    let mut bookmark: Option<Box<[u8]>> = None;
+    loop {
+        let item = tokio::select! {
+            biased;
+            () = reply.guest.gone() => return Err(io::ErrorKind::ConnectionAborted.into()),
+            () = &mut deadline => break,
+            () = session.awake(), if bookmark.is_some() => None,
+            item = feed.next() => Some(item),
+        };
+        let (bytes, activity) = match item {
+            None => (bookmark.take().unwrap_or_default().into(), Upkeep),
+            Some(Item::Bookmark(frame)) => {
+                // A copy, because the frame shares its memory with the connection's read buffer.
+                bookmark = Some(Box::from(&*frame));
+                continue;
+            }
+            Some(Item::Event(frame)) => {
+                bookmark = None;
+                (frame, Work)
+            }
+            Some(Item::End) => break,
+        };
+        let mut sending = pin!(reply.send(&bytes, activity));
+        match timeout(session.timing().stalled_after, &mut sending).await {
+            Ok(sent) => sent?,
+            Err(_) => {
+                feed.pause();
+                sending.await?;
+            }
+        }
+    }
+    drop(feed);
+    reply.queue(&bookmark.unwrap_or_default(), Upkeep).await?;
+    reply.finish(Upkeep).await
+}
