@@ -1,0 +1,66 @@
+//! Rebuilds pages from frames, newest first.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::error::LoadError;
+use crate::pages::{PAGE, PageSet};
+use crate::{diff, frame};
+
+const MALFORMED: LoadError = LoadError::Damaged("a frame is malformed");
+
+/// Keeps each wanted page's differences until its newest whole version turns up, and ignores
+/// anything older. So every page is handed over once, in its final state.
+pub(crate) struct Replay<'a> {
+    wanted: &'a PageSet,
+    /// By rank.
+    done: Vec<bool>,
+    /// By rank, newest first, as ranges of `diff_bytes`.
+    diffs: BTreeMap<usize, Vec<Range<usize>>>,
+    diff_bytes: Vec<u8>,
+    body: Vec<u8>,
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(wanted: &'a PageSet) -> Self {
+        let (done, body) = (vec![false; wanted.len()], vec![0; frame::BODY]);
+        Self { wanted, done, diffs: BTreeMap::new(), diff_bytes: Vec::new(), body }
+    }
+
+    /// Hands the pages that this frame completes to `out`, as first page number and consecutive
+    /// pages. Gives the number of entries in the frame.
+    pub fn feed(&mut self, frame: &[u8], out: &mut dyn FnMut(u64, &[u8])) -> Result<usize, LoadError> {
+        let entries = frame::unpack(frame, &mut self.body).ok_or(MALFORMED)?;
+        let mut complete: Vec<(u64, Range<usize>)> = Vec::new();
+        let mut end = 0;
+        for &(number, len) in &entries {
+            let entry = end..end + usize::from(len);
+            end = entry.end;
+            let Some(rank) = self.wanted.rank(number).filter(|&rank| !self.done[rank]) else { continue };
+            if entry.len() < PAGE {
+                let start = self.diff_bytes.len();
+                self.diff_bytes.extend_from_slice(&self.body[entry]);
+                self.diffs.entry(rank).or_default().push(start..self.diff_bytes.len());
+                continue;
+            }
+            for diff in self.diffs.remove(&rank).into_iter().flatten().rev() {
+                diff::apply(&self.diff_bytes[diff], &mut self.body[entry.clone()]).ok_or(MALFORMED)?;
+            }
+            self.done[rank] = true;
+            match complete.last_mut() {
+                Some((first, run)) if run.end == entry.start && *first + (run.len() / PAGE) as u64 == number => {
+                    run.end = entry.end;
+                }
+                _ => complete.push((number, entry)),
+            }
+        }
+        for (first, run) in complete {
+            out(first, &self.body[run]);
+        }
+        Ok(entries.len())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.done.iter().all(|&done| done)
+    }
+}

@@ -1,0 +1,160 @@
+//! The store as a whole: opening it, learned state and figures.
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::class::{self, DiskClass};
+use crate::config::{Config, MIB, Tuning};
+use crate::disk::Disk;
+use crate::error::{OpenError, TooLarge};
+use crate::index::{self, Index};
+use crate::interrupt::Interrupt;
+use crate::rate::Rate;
+use crate::seal::Sealer;
+use crate::slot::Slot;
+use crate::writer::{Loads, Writer, WriterThread};
+
+/// How far writes may run ahead of their rate.
+const RATE_BURST: Duration = Duration::from_millis(250);
+const HOUR: Duration = Duration::from_secs(3600);
+/// What an SSD may spend per hour on getting patches out of RAM. It can save up for two hours.
+const SHEDDING_PER_HOUR: u64 = 4 * MIB;
+
+/// A store's figures. Sizes are bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stats {
+    /// The class that the disk is treated as.
+    pub class: DiskClass,
+    /// Written since the store opened, in whole blocks, sled's writes included.
+    pub written_bytes: u64,
+    /// Disk space in use.
+    pub stored_bytes: u64,
+    /// Patches held in RAM.
+    pub ram_bytes: u64,
+    /// What is left of the daily budget, on flash.
+    pub budget_left: Option<u64>,
+    /// How often the sled store was replaced.
+    pub index_rebuilds: u64,
+}
+
+/// What slots and the writer thread have in common.
+pub(crate) struct Shared {
+    pub dir: PathBuf,
+    pub class: DiskClass,
+    pub tuning: Tuning,
+    pub ram_limit: u64,
+    pub index: Arc<Index>,
+    pub rate: Rate,
+    /// Rations the writes that only save RAM.
+    pub shedding: Rate,
+    pub loads: Loads,
+    pub stats: Mutex<Stats>,
+    sealer: Sealer,
+    next_slot: AtomicU64,
+}
+
+/// The swap store. Clones are cheap and share it; it closes when the last clone and slot are gone.
+#[derive(Clone)]
+pub struct Store {
+    pub(crate) shared: Arc<Shared>,
+    thread: Arc<WriterThread>,
+}
+
+impl Store {
+    /// Opens the store. Pages of an earlier process are discarded; learned state and the day's
+    /// budget are kept. It opens on a full or damaged disk too, and swaps once that is mended.
+    pub fn open(config: Config) -> Result<Self, OpenError> {
+        let (class, written) = config.disk_class.map_or_else(|| class::detect(&config.dir), |class| (class, 0));
+        let tuning = Tuning::of(class);
+        let stats =
+            Stats { class, written_bytes: 0, stored_bytes: 0, ram_bytes: 0, budget_left: None, index_rebuilds: 0 };
+        let shared = Arc::new(Shared {
+            dir: config.dir.clone(),
+            class,
+            tuning,
+            ram_limit: config.ram_limit,
+            index: Arc::default(),
+            rate: Rate::new(config.rate.map_or(tuning.rate, NonZeroU64::get), Duration::from_secs(1), RATE_BURST),
+            shedding: Rate::new(SHEDDING_PER_HOUR, HOUR, 2 * HOUR),
+            loads: Loads::default(),
+            stats: Mutex::new(stats),
+            sealer: Sealer::new()?,
+            next_slot: AtomicU64::new(0),
+        });
+        let for_disk = shared.clone();
+        let thread = WriterThread::start(move || Disk::open(for_disk, config, written)).map_err(OpenError::Thread)?;
+        let store = Self { shared, thread: Arc::new(thread) };
+        store.flush();
+        Ok(store)
+    }
+
+    /// An empty slot, for one guest instance.
+    pub fn slot(&self) -> Slot {
+        Slot::new(self.clone(), self.shared.next_slot.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Keeps a little state across restarts, unsealed: at most 1,020 bytes of key and value.
+    ///
+    /// It never waits for the disk, and is cheap enough to call at every swap-out: an unchanged
+    /// value costs nothing, and changes are written together, minutes apart.
+    pub fn remember(&self, key: &str, bytes: &[u8]) -> Result<(), TooLarge> {
+        const LENGTH_PREFIXES: usize = 4;
+        let (size, limit) = (key.len() + bytes.len(), index::LARGEST_VALUE - LENGTH_PREFIXES);
+        if size > limit {
+            return Err(TooLarge { size, limit });
+        }
+        self.learn(key, postcard::to_stdvec(&(key, bytes)).ok());
+        Ok(())
+    }
+
+    /// What was remembered under `key`.
+    pub fn recall(&self, key: &str) -> Option<Vec<u8>> {
+        decode_learned(&self.shared.index.get(&index::learned_key(key))?).map(|(_, bytes)| bytes)
+    }
+
+    /// Drops what was remembered under `key`.
+    pub fn forget(&self, key: &str) {
+        self.learn(key, None);
+    }
+
+    /// The keys under which something is remembered, in no particular order.
+    pub fn keys(&self) -> Vec<String> {
+        let values = self.shared.index.learned_values();
+        values.iter().filter_map(|value| decode_learned(value)).map(|(key, _)| key).collect()
+    }
+
+    /// Waits until queued work is done and learned state is written. Call it before exiting.
+    pub fn flush(&self) {
+        drop(self.writer().run(&Interrupt::new(), Disk::write_learning));
+    }
+
+    /// The current figures. It never waits for the disk.
+    pub fn stats(&self) -> Stats {
+        *self.shared.stats.lock()
+    }
+
+    pub(crate) fn writer(&self) -> &Writer {
+        &self.thread.writer
+    }
+
+    pub(crate) fn sealer(&self) -> &Sealer {
+        &self.shared.sealer
+    }
+
+    fn learn(&self, key: &str, value: Option<Vec<u8>>) {
+        let key = index::learned_key(key);
+        if self.shared.index.get(&key).as_deref() != value.as_deref() {
+            self.shared.index.set(key, value.map(Into::into));
+            self.writer().post(Disk::plan_learning);
+        }
+    }
+}
+
+fn decode_learned(value: &[u8]) -> Option<(String, Vec<u8>)> {
+    postcard::from_bytes(value).ok()
+}
