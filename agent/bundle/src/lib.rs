@@ -1,1 +1,35 @@
 //! Signed bundles and the content-addressed module store.
+//!
+//! A bundle (format 1) is a gzip-compressed tar archive whose entries come in this order:
+//!
+//! ```text
+//! bundle.json             the index: name, version, and the size and SHA-256 of every later entry
+//! bundle.sig              an Ed25519 signature of the index, and the public key that made it
+//! manifests.json          the Kubernetes objects, as one JSON array
+//! modules/<sha256>.wasm   one for each module
+//! code/<sha256>.cwasm     one for each precompiled module and engine
+//! ```
+//!
+//! A reader checks the signature before it reads anything large, and never uses an entry's name as a path.
+//! Everything but the manifests streams.
+
+mod digest;
+mod error;
+mod index;
+mod keys;
+pub mod limits;
+mod manifest;
+mod read;
+mod store;
+mod text;
+mod write;
+
+pub use digest::Digest;
+pub use error::Error;
+pub use index::{Blob, Code, Index, Member, check_name};
+pub use keys::{PublicKey, SigningKey, Trust};
+pub use manifest::{Manifest, ObjectKey, parse_manifests};
+pub use read::{Contents, inspect, read_index, verify};
+pub use store::{Store, Stored, persist, write_atomically};
+pub use text::read_text;
+pub use write::Builder;
