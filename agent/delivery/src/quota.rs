@@ -1,0 +1,234 @@
+//! Keeping modules, compiled code and downloads within their quota, by deleting those that nothing needs.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use hibernal_api::{ModuleSource, WasmOperator};
+use hibernal_bundle::{Digest, Error as FileError, Stored};
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use tempfile::NamedTempFile;
+use tokio::time::{Instant, sleep};
+
+use crate::{Delivery, Error, blocking};
+
+/// The annotation of a WasmOperator that holds, as JSON, the `spec.module` that it can be rolled back to.
+pub const PREVIOUS_MODULE: &str = "hibernal.dev/previous-module";
+
+/// What must stay free on the disk, for the datastore and for swapping.
+const HEADROOM: u64 = 256 << 20;
+/// How long a module is spared for the operator that is about to name it.
+const GRACE: Duration = Duration::from_secs(3600);
+/// The compiler adds to the code cache without asking, so the quota is also checked this often.
+const CHECK_EVERY: Duration = Duration::from_secs(600);
+
+/// Room that is promised to a file being received, until this is dropped.
+#[derive(Debug)]
+pub struct Reservation {
+    bytes: u64,
+    total: Arc<AtomicU64>,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// Spares some modules until it is dropped.
+pub(crate) type Pin = Arc<Vec<Digest>>;
+
+#[derive(Default)]
+pub(crate) struct Space {
+    reserved: Arc<AtomicU64>,
+    spared: Mutex<Spared>,
+    deciding: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct Spared {
+    pins: Vec<Weak<Vec<Digest>>>,
+    touched: HashMap<Digest, Instant>,
+}
+
+impl Spared {
+    fn forget_expired(&mut self) {
+        self.pins.retain(|pin| pin.strong_count() > 0);
+        self.touched.retain(|_, at| at.elapsed() < GRACE);
+    }
+}
+
+impl Space {
+    pub(crate) fn pin(&self, modules: impl IntoIterator<Item = Digest>) -> Pin {
+        let pin = Arc::new(modules.into_iter().collect());
+        let mut spared = self.spared.lock();
+        spared.forget_expired();
+        spared.pins.push(Arc::downgrade(&pin));
+        pin
+    }
+}
+
+impl Delivery {
+    /// Spares a module and its code for an hour, whether or not an operator's resource names it yet.
+    pub fn spare(&self, module: Digest) {
+        let mut spared = self.space.spared.lock();
+        spared.forget_expired();
+        spared.touched.insert(module, Instant::now());
+    }
+
+    /// Whether this module is stored and undamaged. If so, it is spared for an hour.
+    pub async fn touch_module(&self, module: Digest) -> bool {
+        let _pin = self.space.pin([module]);
+        let stored = self.has_module(module).await;
+        if stored {
+            self.spare(module);
+        }
+        stored
+    }
+
+    /// Stores a file from [`Store::incoming`](hibernal_bundle::Store::incoming) if it has this digest, and spares it
+    /// for an hour.
+    pub async fn add_module(&self, file: NamedTempFile, module: Digest) -> Result<(), Error> {
+        let (store, _pin) = (self.store.clone(), self.space.pin([module]));
+        blocking(move || store.add_module(file.path(), module)).await?;
+        self.spare(module);
+        Ok(())
+    }
+
+    /// Makes room for `bytes` more, collecting unused files if it must. If that cannot be enough, it deletes nothing.
+    pub async fn reserve(self: &Arc<Self>, bytes: u64) -> Result<Reservation, Error> {
+        let _turn = self.space.deciding.lock().await;
+        let (this, reserved) = (self.clone(), self.space.reserved.load(Ordering::Relaxed));
+        let (files, free) = blocking(move || {
+            let files = this.store.list().map(|stored| [stored, this.downloads.partial_files()].concat());
+            (files, free_space(&this.settings.data_dir))
+        })
+        .await;
+        let (files, quota, wanted) = (files?, self.settings.quota, reserved.saturating_add(bytes));
+        let over_quota = files.iter().map(|file| file.size).fold(wanted, u64::saturating_add).saturating_sub(quota);
+        let over_disk = wanted.saturating_add(HEADROOM).saturating_sub(free);
+        let excess = over_quota.max(over_disk);
+        if excess > 0 {
+            let (this, operators) = (self.clone(), self.operators().await?);
+            let collectable = blocking(move || this.collect(files, &operators, excess, bytes == 0)).await?;
+            if collectable < excess && bytes > 0 {
+                let limit = match over_quota >= over_disk {
+                    true => format!("that is {excess} over the --store-quota of {quota}"),
+                    false => format!("the disk has {free} free, of which {HEADROOM} must stay so"),
+                };
+                return Err(Error::NoRoom { wanted: bytes, limit, collectable });
+            }
+        }
+        self.space.reserved.fetch_add(bytes, Ordering::Relaxed);
+        Ok(Reservation { bytes, total: self.space.reserved.clone() })
+    }
+
+    pub(crate) async fn collect_regularly(self: Arc<Self>) {
+        loop {
+            sleep(CHECK_EVERY).await;
+            if let Err(error) = self.reserve(0).await {
+                tracing::debug!("cannot collect unused modules: {error}");
+            }
+        }
+    }
+
+    async fn operators(&self) -> Result<Vec<WasmOperator>, Error> {
+        let list = Api::all(self.identities.daemon()?).list(&ListParams::default()).await;
+        Ok(list.map_err(Error::api("list the operators, to learn which modules are unused"))?.items)
+    }
+
+    /// Deletes unused files worth `excess` bytes, and returns how many bytes were unused. If there are too few, it
+    /// deletes them only if `anyway`.
+    fn collect(&self, files: Vec<Stored>, operators: &[WasmOperator], excess: u64, anyway: bool) -> Result<u64, Error> {
+        // Held to the end: whoever pins a module and then finds it stored may rely on it.
+        let mut spared = self.space.spared.lock();
+        spared.forget_expired();
+        let mut needed: HashSet<Digest> = spared.touched.keys().copied().collect();
+        for pin in spared.pins.iter().filter_map(Weak::upgrade) {
+            needed.extend(pin.iter());
+        }
+        for name in self.ledger.names() {
+            needed.extend(self.ledger.read(&name)?.releases().flat_map(|release| &release.modules));
+        }
+        for operator in operators {
+            let started = operator.status.as_ref().and_then(|status| status.module_digest.clone());
+            let named = sources(operator).filter_map(|source| source.digest).chain(started);
+            needed.extend(named.filter_map(|digest| digest.parse::<Digest>().ok()));
+        }
+        needed.extend(self.tags_in_use(operators));
+
+        let unused = unused(files, &needed, &self.settings.engine_id);
+        let collectable = unused.iter().map(|file| file.size).sum();
+        let mut left = if collectable >= excess || anyway { excess } else { 0 };
+        for file in unused {
+            if left == 0 {
+                break;
+            }
+            match std::fs::remove_file(&file.path) {
+                Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                    return Err(FileError::file("remove", &file.path)(error).into());
+                }
+                _ => tracing::info!("collected {}", file.path.display()),
+            }
+            left = left.saturating_sub(file.size);
+        }
+        Ok(collectable)
+    }
+}
+
+/// The module that an operator runs, and the one that it can be rolled back to.
+pub(crate) fn sources(operator: &WasmOperator) -> impl Iterator<Item = ModuleSource> {
+    let previous = operator.annotations().get(PREVIOUS_MODULE).and_then(|json| serde_json::from_str(json).ok());
+    [operator.spec.module.clone()].into_iter().chain(previous)
+}
+
+/// The files that may go, oldest first. Another engine's code for a needed module goes last, because going back
+/// to the previous system image would use it.
+fn unused(mut files: Vec<Stored>, needed: &HashSet<Digest>, engine: &str) -> Vec<Stored> {
+    files.retain(|file| !needed.contains(&file.module) || file.engine.as_ref().is_some_and(|other| other != engine));
+    files.sort_by_key(|file| (needed.contains(&file.module), file.modified));
+    files
+}
+
+#[cfg(unix)]
+fn free_space(path: &Path) -> u64 {
+    rustix::fs::statvfs(path).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+#[cfg(not(unix))]
+fn free_space(_: &Path) -> u64 {
+    u64::MAX
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use super::*;
+
+    #[test]
+    fn what_is_needed_stays_and_the_rest_goes_oldest_first() {
+        for seed in 0..200 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let needed: HashSet<_> = (0..8).filter(|_| rng.bool()).map(|n| Digest::of(&[n])).collect();
+            let files: Vec<_> = (0..rng.usize(..30))
+                .map(|n| Stored {
+                    path: n.to_string().into(),
+                    module: Digest::of(&[rng.u8(..8)]),
+                    engine: [None, Some("this".into()), Some("other".into())][rng.usize(..3)].clone(),
+                    size: 1,
+                    modified: UNIX_EPOCH + Duration::from_secs(rng.u64(..100)),
+                })
+                .collect();
+            let going = unused(files.clone(), &needed, "this");
+            let (strays, foreign) = going.split_at(files.iter().filter(|file| !needed.contains(&file.module)).count());
+            assert!(strays.iter().all(|file| !needed.contains(&file.module)), "seed {seed}");
+            assert!(strays.is_sorted_by_key(|file| file.modified), "seed {seed}");
+            assert!(foreign.iter().all(|file| file.engine.as_deref() == Some("other")), "seed {seed}");
+        }
+    }
+}

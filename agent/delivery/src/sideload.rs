@@ -1,0 +1,146 @@
+//! Bundles in a folder, such as a mounted USB stick.
+//!
+//! The folder is polled, because inotify says nothing when a file system is mounted over what it watches.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use hibernal_bundle::{read_index, write_atomically};
+use tokio::time::sleep;
+
+use crate::admit::{Retry, open};
+use crate::ledger::Route;
+use crate::{Delivery, Outcome, blocking};
+
+const IDLE_POLL: Duration = Duration::from_secs(2);
+/// How long a file must keep its size and time before it counts as copied.
+const STILL: Duration = Duration::from_secs(1);
+/// How many entries of one folder are looked at.
+const ENTRIES: usize = 2000;
+/// How many folders inside the sideload folder are looked into.
+const SUBFOLDERS: usize = 32;
+
+/// Bundle files, each with its size and time.
+type Listing = HashMap<PathBuf, (u64, Option<SystemTime>)>;
+
+impl Delivery {
+    pub(crate) async fn watch_folder(self: Arc<Self>, folder: PathBuf) {
+        let look = || {
+            let folder = folder.clone();
+            blocking(move || list(&folder))
+        };
+        let mut previous = look().await;
+        let mut handled = Listing::new();
+        // A stick that stayed in over a restart is not a request to try a failed bundle again. Plugging it in is.
+        let mut since_start = previous.clone();
+        loop {
+            sleep(if previous == handled { IDLE_POLL } else { STILL }).await;
+            let now = look().await;
+            handled.retain(|path, stamp| now.get(path) == Some(stamp));
+            since_start.retain(|path, stamp| now.get(path) == Some(stamp));
+            let copied =
+                now.iter().filter(|(path, stamp)| previous.get(*path) == Some(stamp) && !handled.contains_key(*path));
+            let (mut due, trust): (Vec<_>, _) =
+                (copied.map(|(path, _)| path.clone()).collect(), self.settings.trust.clone());
+            if !due.is_empty() {
+                due = blocking(move || {
+                    // By name and then version, so that several versions on one stick are no replays.
+                    due.sort_by_cached_key(|path| {
+                        let index = open(path).and_then(|file| read_index(file, &trust)).ok();
+                        (index.map(|index| (index.name, index.version)), path.clone())
+                    });
+                    due
+                })
+                .await;
+            }
+            for path in due {
+                self.sideload(&path, if since_start.contains_key(&path) { Retry::No } else { Retry::Yes }).await;
+                handled.insert(path.clone(), now[&path]);
+            }
+            previous = now;
+        }
+    }
+
+    async fn sideload(self: &Arc<Self>, path: &Path, retry: Retry) {
+        let (result, stale) = (path.with_added_extension("result"), path.with_added_extension("result"));
+        // An outcome from another device or another try must not pass for this one's.
+        blocking(move || drop(fs::remove_file(stale))).await;
+        let label = format!("{:?}", path.file_name().unwrap_or_default());
+        let outcome = self.install(path, &label, Route::Sideload, retry).await;
+        let bundle = path.to_owned();
+        blocking(move || {
+            // If the stick is gone, the folder under its mount point is no place for the result.
+            if bundle.exists() {
+                write_result(&result, &outcome).unwrap_or_else(|error| tracing::info!("{:?}", error.to_string()));
+            }
+        })
+        .await;
+    }
+}
+
+fn write_result(path: &Path, outcome: &Outcome) -> Result<(), hibernal_bundle::Error> {
+    write_atomically(
+        path,
+        &[serde_json::to_vec_pretty(outcome).expect("an outcome serializes"), vec![b'\n']].concat(),
+    )?;
+    // The technician reads it as another user. FAT has no permissions to set, and needs none.
+    #[cfg(unix)]
+    drop(fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o644)));
+    Ok(())
+}
+
+/// The `.hib` files in `folder` and in the folders directly inside it. Links are not followed.
+fn list(folder: &Path) -> Listing {
+    // Hidden names include the `._*` files that macOS leaves beside each file, and its trash.
+    let visible = |folder: &Path| {
+        let entries = fs::read_dir(folder).into_iter().flatten().take(ENTRIES).flatten();
+        entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+    };
+    let (folders, files): (Vec<_>, Vec<_>) =
+        visible(folder).partition(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let deeper = folders.iter().take(SUBFOLDERS).flat_map(|folder| visible(&folder.path()));
+    let bundles = files.into_iter().chain(deeper).filter_map(|entry| {
+        let path =
+            Some(entry.path()).filter(|path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("hib")))?;
+        let metadata = entry.metadata().ok().filter(fs::Metadata::is_file)?;
+        Some((path, (metadata.len(), metadata.modified().ok())))
+    });
+    bundles.collect()
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bundles_are_found_however_a_workstation_wrote_the_stick() {
+        let stick = tempfile::tempdir().unwrap();
+        let found = ["SITE.HIB", "a b.hib", "sda1/site.hib"];
+        for name in
+            found.iter().chain(&["._a b.hib", "a b.hib.result", ".Trashes/old.hib", "sda1/old/deep.hib", "x.hib/y"])
+        {
+            let path = stick.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "").unwrap();
+        }
+        std::os::unix::fs::symlink("SITE.HIB", stick.path().join("link.hib")).unwrap();
+        let mut paths: Vec<_> = list(stick.path()).into_keys().collect();
+        paths.sort();
+        assert_eq!(paths, found.map(|name| stick.path().join(name)));
+        assert!(list(&stick.path().join("not mounted")).is_empty());
+    }
+
+    #[test]
+    fn a_result_replaces_a_link_and_not_its_target() {
+        let stick = tempfile::tempdir().unwrap();
+        let (target, result) = (stick.path().join("target"), stick.path().join("a.hib.result"));
+        fs::write(&target, "precious").unwrap();
+        std::os::unix::fs::symlink(&target, &result).unwrap();
+        write_result(&result, &Outcome::new(false, "a\x1b[2Jb", None)).unwrap();
+        assert_eq!(fs::read_to_string(target).unwrap(), "precious");
+        assert_eq!(fs::read_to_string(result).unwrap(), "{\n  \"ok\": false,\n  \"reason\": \"a [2Jb\"\n}\n");
+    }
+}
