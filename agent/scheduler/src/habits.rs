@@ -19,6 +19,8 @@ const LONGEST: f32 = 40.0 * 86_400.0;
 const DECAY: f32 = 0.8;
 /// A timeout meant to outlast a gap is this much longer than it.
 const MARGIN: f32 = 1.5;
+/// The most that a restore comes before the earliest time at which periodic work was seen.
+const LONGEST_LEAD: f32 = 1.0;
 
 /// The latest observations, newest first. Zero marks an empty place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,7 +50,7 @@ impl Habits {
     /// The idle timeout that would have cost least on recent gaps; of equals, the longest.
     pub fn timeout(&self, cost: f32) -> f32 {
         let gaps = known(&self.gaps);
-        let shortest = (cost / 20.0).max(SHORTEST_GAP);
+        let shortest = (cost / 20.0).clamp(SHORTEST_GAP, ACTIVITY_GAP);
         if gaps.is_empty() {
             return (cost / 2.0).max(shortest);
         }
@@ -71,7 +73,7 @@ impl Habits {
         if regular().count() < usize::max(2, intervals.len() - 1) {
             return None;
         }
-        let lead = f32::min(period / 25.0, cost / 10.0);
+        let lead = f32::min(period / 25.0, cost / 10.0).min(LONGEST_LEAD);
         Some(Window {
             opens: regular().fold(period, f32::min) - lead,
             closes: regular().fold(period, f32::max) + 2.0 * tolerance,

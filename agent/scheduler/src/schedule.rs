@@ -12,7 +12,7 @@ use crate::timers::{Deadlines, Timers};
 /// How long a guest stays after housekeeping, in case a reply follows.
 const LINGER: Duration = Duration::from_millis(100);
 /// Housekeeping that never pauses for [`LINGER`] extends a stay by this much at most.
-const LONGEST_LINGER: Duration = Duration::from_secs(1);
+const LONGEST_LINGER: Duration = Duration::from_millis(500);
 /// A known wake-up nearer than this is not worth swapping for.
 const IMMINENT: Duration = Duration::from_secs(1);
 /// The wait after a failed swap-out that gave no hint. It doubles up to 32 times this.
@@ -39,7 +39,8 @@ pub struct Schedule {
     resident: bool,
     last_work: Time,
     last_run: Time,
-    restored_at: Time,
+    /// When it was last restored, or ran for a timer that must be exact.
+    woke_at: Time,
     /// The start of the latest activity. Starting up is not one.
     activity: Option<Time>,
     /// No swap-out is tried before this.
@@ -62,7 +63,7 @@ impl Schedule {
             resident: true,
             last_work: now,
             last_run: now,
-            restored_at: now,
+            woke_at: now,
             activity: None,
             retry_at: now,
             failures: 0,
@@ -117,6 +118,9 @@ impl Schedule {
     /// The guest ran, for any reason, and blocked at `at`. Report the run's outside work first.
     pub fn blocked(&mut self, at: Time, timers: &Timers<'_>) {
         self.last_run = at;
+        if self.deadlines.exact.is_some_and(|due| due <= at) {
+            self.woke_at = at;
+        }
         self.deadlines = Deadlines::new(timers, self.last_work);
     }
 
@@ -130,7 +134,7 @@ impl Schedule {
     /// The guest's restore ended at `at`.
     pub fn restored(&mut self, at: Time, took: Duration) {
         self.resident = true;
-        self.restored_at = at;
+        self.woke_at = at;
         self.cost.restored(took);
         self.conclude();
     }
@@ -212,8 +216,8 @@ impl Schedule {
         // Without this, a guest restored ahead of its timer could be swapped straight out again.
         let imminent = imminent.max(2 * self.cost.restore_lead());
 
-        let idle_at = (self.last_work + timeout).max(self.restored_at);
-        let lingered = (self.last_run.max(self.restored_at) + timeout.min(LINGER)).min(idle_at + LONGEST_LINGER);
+        let idle_at = (self.last_work + timeout).max(self.woke_at);
+        let lingered = (self.last_run.max(self.woke_at) + timeout.min(LINGER)).min(idle_at + LONGEST_LINGER);
         let mut at = idle_at.max(lingered).max(self.retry_at).max(now);
         if let Some((opens, closes)) = self.expected_after(at)
             && opens - at < imminent

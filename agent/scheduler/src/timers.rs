@@ -29,7 +29,7 @@ pub struct Timers<'a> {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Deadlines {
     /// The earliest timer that must be on time.
-    exact: Option<Time>,
+    pub exact: Option<Time>,
     /// The earliest ticker that may be thinned.
     housekeeping: Option<Time>,
 }
