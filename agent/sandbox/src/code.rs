@@ -20,6 +20,9 @@ use crate::engine::{Kind, Target, engine};
 /// The largest module that is accepted.
 pub const MAX_MODULE_BYTES: u64 = 512 << 20;
 
+/// How the name of an entry starts while it is being written.
+pub const PARTIAL_PREFIX: &str = ".compiling-";
+
 const MAGIC: [u8; 8] = *b"HIBCODE1";
 const TRAILER_BYTES: u64 = 32 + 16 + 8;
 
@@ -151,7 +154,7 @@ fn write_entry(image: &[u8], module: ModuleDigest, out: &Path) -> io::Result<()>
     checksum.update(&module.0);
 
     let folder = out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut file = tempfile::Builder::new().prefix(".compiling-").tempfile_in(folder)?;
+    let mut file = tempfile::Builder::new().prefix(PARTIAL_PREFIX).tempfile_in(folder)?;
     for part in [image, &module.0, &checksum.digest128().to_le_bytes(), &MAGIC] {
         file.as_file_mut().write_all(part)?;
     }

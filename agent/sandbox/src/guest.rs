@@ -35,11 +35,11 @@ pub enum Step {
 pub enum End {
     #[error("exited with status {0}")]
     Exited(i32),
-    #[error("{0}")]
+    #[error("ran out of memory: {0}")]
     OutOfMemory(String),
     #[error("trapped: {cause}")]
     Trapped { cause: String, backtrace: String },
-    #[error("its compiled code was damaged on disk while it ran")]
+    #[error("was stopped, because its compiled code was damaged on disk")]
     CodeDamaged,
 }
 
@@ -59,6 +59,21 @@ impl End {
             cause: error.downcast_ref::<Trap>().map_or_else(|| error.root_cause().to_string(), Trap::to_string),
             backtrace: error.downcast_ref::<WasmBacktrace>().map(ToString::to_string).unwrap_or_default(),
         }
+    }
+}
+
+/// Measures a guest without disturbing it.
+#[derive(Clone)]
+pub struct Meter {
+    shared: Arc<Shared>,
+    program: Arc<Program>,
+}
+
+impl Meter {
+    /// The RAM that holds the guest's memory and its share of its code.
+    pub fn resident_bytes(&self) -> u64 {
+        let own: u64 = self.shared.memories().iter().map(|memory| self.program.present_bytes(memory)).sum();
+        if own == 0 { 0 } else { own + self.program.code_share() }
     }
 }
 
@@ -111,15 +126,12 @@ impl Guest {
 
     /// The linear memories, in address order. They stay mapped and do not change until the next step.
     fn memories(&self) -> Vec<Range<usize>> {
-        if self.run.is_none() {
-            return Vec::new();
-        }
-        let supplied = self.shared.memories.lock();
-        let supplied = supplied.iter().filter_map(|memory| Some(memory.upgrade()?.range()));
-        let mut memories: Vec<_> = supplied.chain([self.shared.exported.lock().clone()]).collect();
-        memories.retain(|memory| !memory.is_empty());
-        memories.sort_by_key(|memory| memory.start);
-        memories
+        if self.run.is_some() { self.shared.memories() } else { Vec::new() }
+    }
+
+    /// A handle that measures this guest from any thread.
+    pub fn meter(&self) -> Meter {
+        Meter { shared: self.shared.clone(), program: self.program.clone() }
     }
 
     /// Every page that [`Guest::release`] would lose, as ascending runs of an address and the bytes there.

@@ -13,7 +13,7 @@ pub(crate) const MAX_TRANSFER_BYTES: usize = 64 << 10;
 
 /// Ends a guest that asks for more than its limit, as the kernel ends a container.
 #[derive(Debug, thiserror::Error)]
-#[error("out of memory: it asked for {wanted} bytes, over its memory limit of {limit} bytes")]
+#[error("it asked for {wanted} bytes, over its memory limit of {limit} bytes")]
 pub(crate) struct OverLimit {
     wanted: u64,
     limit: u64,

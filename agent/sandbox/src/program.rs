@@ -161,6 +161,15 @@ impl Program {
         self.metadata.bytes()
     }
 
+    pub(crate) fn present_bytes(&self, range: &Range<usize>) -> u64 {
+        self.runtime.pagemap.present(range).unwrap_or_default().iter().map(|run| run.len() as u64).sum()
+    }
+
+    /// The code in RAM, divided among the resident guests.
+    pub(crate) fn code_share(&self) -> u64 {
+        self.present_bytes(&self.image) / (*self.resident.lock()).max(1) as u64
+    }
+
     pub(crate) fn add_resident(&self) {
         *self.resident.lock() += 1;
     }

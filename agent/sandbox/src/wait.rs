@@ -87,6 +87,16 @@ impl Shared {
         CURRENT.with_borrow(|current| current.as_deref().map(use_it));
     }
 
+    /// The linear memories, in address order.
+    pub(crate) fn memories(&self) -> Vec<Range<usize>> {
+        let supplied = self.memories.lock();
+        let supplied = supplied.iter().filter_map(|memory| Some(memory.upgrade()?.range()));
+        let mut memories: Vec<_> = supplied.chain([self.exported.lock().clone()]).collect();
+        memories.retain(|memory| !memory.is_empty());
+        memories.sort_by_key(|memory| memory.start);
+        memories
+    }
+
     /// The guest's monotonic clock, in nanoseconds.
     pub(crate) fn now(&self) -> u64 {
         CLOCK_START + self.born.elapsed().as_nanos() as u64

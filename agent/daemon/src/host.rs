@@ -1,0 +1,89 @@
+//! What all operators share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+use hibernal_gateway::Upstream;
+use hibernal_sandbox::Runtime;
+use hibernal_scheduler::{Disk, Time};
+use hibernal_swap::{DiskClass, Store};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+
+use crate::governor::Governor;
+use crate::operator::Registry;
+use crate::programs::Programs;
+use crate::report::Reports;
+use crate::source::Sources;
+use crate::trim::Trimmer;
+
+/// What exists before the daemon's parts are started.
+pub struct Setup {
+    pub node_name: String,
+    pub data_dir: PathBuf,
+    /// The daemon's own credentials.
+    pub config: kube::Config,
+    pub client: kube::Client,
+    pub runtime: Arc<Runtime>,
+}
+
+pub struct Host {
+    pub setup: Setup,
+    pub upstream: Upstream,
+    pub sources: Sources,
+    pub programs: Programs,
+    pub store: Store,
+    pub governor: Governor,
+    pub operators: Registry,
+    pub reports: Reports,
+    pub trimmer: Trimmer,
+    /// Runs the gateways and everything else that must stay prompt whatever guests do.
+    pub control: Handle,
+    /// Runs the guests.
+    pub guests: Handle,
+    /// Limits the operators that ask the API server for what they need to start.
+    pub lookups: Semaphore,
+    /// Limits the swap-outs in progress.
+    pub saves: Semaphore,
+    /// Whether the list of operators has been read.
+    pub synced: AtomicBool,
+    pub clock: Clock,
+}
+
+impl Host {
+    pub fn disk(&self) -> Disk {
+        match self.store.stats().class {
+            DiskClass::Ssd => Disk::Ssd,
+            DiskClass::Hdd => Disk::Hdd,
+            DiskClass::Flash => Disk::Flash,
+        }
+    }
+}
+
+/// Converts between the system's monotonic clock and the scheduler's.
+#[derive(Clone, Copy)]
+pub struct Clock(Instant);
+
+impl Clock {
+    pub fn start() -> Self {
+        Self(Instant::now())
+    }
+
+    pub fn now(self) -> Time {
+        self.time(Instant::now())
+    }
+
+    pub fn time(self, instant: Instant) -> Time {
+        instant.saturating_duration_since(self.0).into()
+    }
+
+    /// Waits until `time`, or for ever.
+    pub async fn sleep_until(self, time: Option<Time>) {
+        match time.and_then(|time| self.0.checked_add(time.since_origin())) {
+            Some(instant) => tokio::time::sleep_until(instant.into()).await,
+            None => std::future::pending().await,
+        }
+    }
+}

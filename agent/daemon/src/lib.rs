@@ -1,1 +1,0 @@
-//! Runs Kubernetes operators as WebAssembly and swaps idle ones to disk.

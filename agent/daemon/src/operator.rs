@@ -1,0 +1,164 @@
+//! The daemon's record of one `WasmOperator`, which lasts across the guest's restarts.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use hibernal_api::manage::InstanceStatus;
+use hibernal_api::{RESTARTED_AT, WasmOperator, WasmOperatorSpec};
+use hibernal_scheduler::Time;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+
+use crate::log::Log;
+use crate::report::Report;
+use crate::running::Running;
+
+/// An operator's life.
+///
+/// ```text
+/// Starting -> Running <-> Swapped
+///    ^  |        | it ended
+///    |  +--> BackingOff            Any phase -> Stopped on suspend, and -> Starting on a change
+///    +-----------+
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Starting,
+    Running,
+    Swapped,
+    BackingOff,
+    Stopped,
+}
+
+/// The parts of a resource that decide what runs.
+pub struct Desired {
+    pub generation: Option<i64>,
+    pub spec: WasmOperatorSpec,
+    /// Kept only if the environment refers to them.
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    restarted_at: Option<String>,
+}
+
+impl Desired {
+    pub fn of(resource: WasmOperator) -> Self {
+        let WasmOperator { metadata, spec, .. } = resource;
+        let referred = spec.env.iter().any(|var| var.value_from.as_ref().is_some_and(|from| from.field_ref.is_some()));
+        Self {
+            generation: metadata.generation,
+            restarted_at: metadata.annotations.as_ref().and_then(|all| all.get(RESTARTED_AT).cloned()),
+            labels: metadata.labels.filter(|_| referred).unwrap_or_default(),
+            annotations: metadata.annotations.filter(|_| referred).unwrap_or_default(),
+            spec,
+        }
+    }
+
+    /// Whether this asks for anything that `other` did not.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        (self.generation, &self.restarted_at) != (other.generation, &other.restarted_at)
+    }
+
+    /// Whether a guest that was started for `other` can go on. Priority, idle policy and CPU limit change in place.
+    pub fn continues(&self, other: &Self) -> bool {
+        let mut adjusted = other.spec.clone();
+        adjusted.priority = self.spec.priority;
+        adjusted.idle = self.spec.idle.clone();
+        adjusted.resources.limits.cpu = self.spec.resources.limits.cpu.clone();
+        adjusted == self.spec && self.restarted_at == other.restarted_at
+    }
+}
+
+/// Totals since the daemon first saw the operator.
+#[derive(Default)]
+pub struct Counters {
+    pub swap_ins: AtomicU64,
+    pub swap_outs: AtomicU64,
+    pub swap_failures: AtomicU64,
+    pub cpu_nanos: AtomicU64,
+}
+
+pub struct Operator {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+    /// `None` once the resource is gone.
+    pub desired: watch::Sender<Option<Arc<Desired>>>,
+    pub phase: Mutex<Phase>,
+    /// The guest, while there is one.
+    pub running: Mutex<Option<Arc<Running>>>,
+    pub report: Mutex<Report>,
+    pub counters: Counters,
+    pub log: Log,
+}
+
+impl Operator {
+    pub fn new(mut resource: WasmOperator) -> Self {
+        let namespace = resource.metadata.namespace.take().unwrap_or_default();
+        let name = resource.metadata.name.take().unwrap_or_default();
+        Self {
+            log: Log::new(format!("{namespace}/{name}")),
+            namespace,
+            name,
+            uid: resource.metadata.uid.take().unwrap_or_default(),
+            report: Mutex::new(Report::new(resource.status.take())),
+            desired: watch::Sender::new(Some(Arc::new(Desired::of(resource)))),
+            phase: Mutex::new(Phase::Starting),
+            running: Mutex::default(),
+            counters: Counters::default(),
+        }
+    }
+
+    /// `namespace/name`.
+    pub fn key(&self) -> &str {
+        self.log.label()
+    }
+
+    pub fn phase(&self) -> Phase {
+        *self.phase.lock()
+    }
+
+    pub fn running(&self) -> Option<Arc<Running>> {
+        self.running.lock().clone()
+    }
+
+    /// The live state. Asking does not wake the guest.
+    pub fn snapshot(&self, now: Time) -> InstanceStatus {
+        let (message, restarts) = self.report.lock().summary();
+        let mut status = InstanceStatus {
+            phase: format!("{:?}", self.phase()),
+            reason: message,
+            cpu_micros: self.counters.cpu_nanos.load(Relaxed) / 1000,
+            swap_ins: self.counters.swap_ins.load(Relaxed),
+            swap_outs: self.counters.swap_outs.load(Relaxed),
+            restarts,
+            ..InstanceStatus::default()
+        };
+        if let Some(running) = self.running() {
+            running.describe(now, &mut status);
+        }
+        status
+    }
+}
+
+/// Every operator, by `namespace/name`.
+#[derive(Default)]
+pub struct Registry(RwLock<BTreeMap<String, Arc<Operator>>>);
+
+impl Registry {
+    pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<Operator>> {
+        self.0.read().get(&format!("{namespace}/{name}")).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Operator>> {
+        self.0.read().values().cloned().collect()
+    }
+
+    pub fn insert(&self, operator: Arc<Operator>) {
+        self.0.write().insert(operator.key().into(), operator);
+    }
+
+    pub fn remove(&self, operator: &Operator) {
+        self.0.write().remove(operator.key());
+    }
+}

@@ -1,0 +1,80 @@
+//! Loads each module's code once, however many operators run it, and compiles it when the cache has none.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+use hibernal_sandbox::{LoadError, ModuleDigest, Program, Runtime};
+use parking_lot::Mutex;
+
+use crate::compiler::{Compiler, INVALID_MODULE};
+use crate::failure::Failure;
+use crate::source::Module;
+
+/// What is known about one module. An operator holds on to it between starts, so that a crash loop does not load
+/// the code again, nor a bad module go back to the compiler.
+#[derive(Default)]
+pub struct Claim(tokio::sync::Mutex<Option<Result<Arc<Program>, Failure>>>);
+
+pub struct Programs {
+    runtime: Arc<Runtime>,
+    compiler: Compiler,
+    claims: Mutex<HashMap<ModuleDigest, Weak<Claim>>>,
+}
+
+impl Programs {
+    pub fn new(runtime: Arc<Runtime>, compiler: Compiler) -> Self {
+        Self { runtime, compiler, claims: Mutex::default() }
+    }
+
+    pub fn claim(&self, module: ModuleDigest) -> Arc<Claim> {
+        let mut claims = self.claims.lock();
+        claims.get(&module).and_then(Weak::upgrade).unwrap_or_else(|| {
+            claims.retain(|_, claim| claim.strong_count() > 0);
+            let claim = Arc::default();
+            claims.insert(module, Arc::downgrade(&claim));
+            claim
+        })
+    }
+
+    /// The module's code. `compiling` is called if that will take a while.
+    pub async fn get(&self, claim: &Claim, module: &Module, compiling: impl Fn()) -> Result<Arc<Program>, Failure> {
+        let mut known = claim.0.lock().await;
+        match &*known {
+            Some(Ok(program)) if program.is_intact() => return Ok(program.clone()),
+            Some(Err(failure)) if failure.reason == INVALID_MODULE => return Err(failure.clone()),
+            _ => {}
+        }
+        let outcome = self.load_or_compile(module, compiling).await;
+        known.insert(outcome).clone()
+    }
+
+    async fn load_or_compile(&self, module: &Module, compiling: impl Fn()) -> Result<Arc<Program>, Failure> {
+        let mut loaded = self.load(module.digest).await?;
+        if let Err(LoadError::NotCached { path, detail }) = &loaded {
+            let why = if path.exists() { detail } else { "the cache has no code for it" };
+            tracing::info!("compiling {:?}: {why}", module.path);
+            compiling();
+            self.compiler.compile(module, path).await?;
+            loaded = self.load(module.digest).await?;
+        }
+        loaded.map(Arc::new).map_err(|error| match error {
+            LoadError::NotCached { .. } => Failure::new("CompileFailed", error),
+            LoadError::Link(_) => Failure::new(INVALID_MODULE, error),
+        })
+    }
+
+    async fn load(&self, module: ModuleDigest) -> Result<Result<Program, LoadError>, Failure> {
+        let runtime = self.runtime.clone();
+        tokio::task::spawn_blocking(move || runtime.load(module)).await.map_err(Failure::internal)
+    }
+}
+
+/// Removes what a compiler that was killed left half-written in the code cache.
+pub fn remove_partial_entries(cache: &Path) {
+    for entry in cache.read_dir().into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(hibernal_sandbox::PARTIAL_PREFIX) {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! One run of a guest, from its start to its end.
+
+mod cpu;
+mod driver;
+mod signal;
+mod state;
+mod swapper;
+
+use std::sync::Arc;
+
+use hibernal_gateway::{Activity, Gateway, Identity};
+use hibernal_net::Network;
+use hibernal_sandbox::{End, Guest, Launch};
+use hibernal_scheduler::{Entry, Request, Schedule};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio_util::sync::DropGuard;
+
+use crate::failure::Failure;
+use crate::host::Host;
+use crate::launch::{self, Prepared, Tuning};
+use crate::operator::{Operator, Phase};
+use driver::{Driver, Over};
+pub use state::Running;
+
+/// How many lines of an ended guest's output its status shows.
+const LAST_WORDS: u64 = 3;
+
+/// How a guest that has not ended is doing.
+#[derive(Clone, PartialEq)]
+pub enum Health {
+    /// It has not yet waited for anything.
+    Starting,
+    Well,
+    Troubled(Failure),
+}
+
+/// The supervisor's hold on a guest. Dropping it stops the guest.
+pub struct Instance {
+    operator: Arc<Operator>,
+    running: Arc<Running>,
+    driver: JoinHandle<Over>,
+    health: watch::Receiver<Health>,
+    fault: watch::Receiver<Option<hibernal_gateway::Error>>,
+    /// The number, in the operator's log, of this guest's first line.
+    first_line: u64,
+    /// Ends the tasks that serve the guest.
+    _helpers: DropGuard,
+}
+
+fn gateway_failure(error: &hibernal_gateway::Error) -> Failure {
+    let missing = matches!(error, hibernal_gateway::Error::MissingServiceAccount(_));
+    Failure::new(if missing { "ServiceAccountMissing" } else { "ApiError" }, error)
+}
+
+/// Opens the guest's gateway, waits for memory, and starts it.
+pub async fn start(host: &Arc<Host>, operator: &Arc<Operator>, prepared: Prepared) -> Result<Instance, Failure> {
+    let Prepared { desired, tuning, digest, program, args, env, files, memory_limit } = prepared;
+    let clock = host.clock;
+    let schedule = Arc::new(Mutex::new(Schedule::new(tuning.settings, host.disk(), clock.now())));
+    let identity =
+        Identity { namespace: operator.namespace.clone(), service_account: desired.spec.service_account().into() };
+    let gateway = {
+        let _turn = host.lookups.acquire().await;
+        let schedule = schedule.clone();
+        let observe = move |activity| {
+            if activity == Activity::Work {
+                schedule.lock().work(clock.now());
+            }
+        };
+        Gateway::open(host.upstream.clone(), identity, observe).await.map_err(|error| gateway_failure(&error))?
+    };
+
+    // A guest touches about half of its code as it starts.
+    let bytes = program.code_bytes() / 2;
+    let grant = host.governor.admit(Request { entry: Entry::Start, priority: tuning.settings.priority, bytes }).await;
+    let mut fresh = Schedule::new(tuning.settings, host.disk(), clock.now());
+    host.store.recall(operator.key()).map(|learned| fresh.recall(&learned));
+    *schedule.lock() = fresh;
+
+    let helpers = tokio_util::sync::CancellationToken::new();
+    if !desired.spec.volume_mounts.is_empty() {
+        let follow = launch::follow(host.clone(), operator.clone(), desired, files.clone());
+        tokio::spawn(helpers.clone().run_until_cancelled_owned(follow));
+    }
+    let network = Network::new({
+        let (gateway, control, helpers) = (gateway.clone(), host.control.clone(), helpers.clone());
+        move |stream| drop(control.spawn(helpers.clone().run_until_cancelled_owned(gateway.serve(stream))))
+    });
+    let output = Arc::new({
+        let operator = operator.clone();
+        move |bytes: &[u8]| operator.log.write(bytes)
+    });
+    let guest = Guest::new(program, Launch { args, env, files, network, output, memory_limit });
+
+    let running = Arc::new(Running::new(schedule, guest.meter(), tuning.cpu));
+    *operator.running.lock() = Some(running.clone());
+    *operator.phase.lock() = Phase::Running;
+    operator.report.lock().started(digest.to_string());
+    host.trimmer.after_start();
+    let (first_line, fault, (tell, health)) = (operator.log.end(), gateway.fault(), watch::channel(Health::Starting));
+    let driver = Driver::new(host.clone(), operator.clone(), running.clone(), gateway, tell);
+    let driver = host.guests.spawn(driver.run(Box::new(guest), grant));
+    Ok(Instance {
+        operator: operator.clone(),
+        running,
+        driver,
+        health,
+        fault,
+        first_line,
+        _helpers: helpers.drop_guard(),
+    })
+}
+
+impl Instance {
+    /// Waits until the guest's health changes, or it ends with this failure.
+    pub async fn changed(&mut self) -> Option<Failure> {
+        tokio::select! {
+            biased;
+            ended = &mut self.driver => Some(match ended {
+                Ok(Over::Stopped) => Failure::new("Stopped", "the operator was stopped"),
+                Ok(Over::Ended(end)) => self.explain(&end),
+                Ok(Over::Failed(failure)) => failure,
+                Err(panic) => Failure::internal(panic),
+            }),
+            Ok(()) = self.health.changed() => None,
+            Ok(()) = self.fault.changed() => None,
+        }
+    }
+
+    pub fn health(&self) -> Health {
+        let fault = self.fault.borrow().as_ref().map(gateway_failure);
+        fault.map_or_else(|| self.health.borrow().clone(), Health::Troubled)
+    }
+
+    /// The cause of the guest's end and its last output. A backtrace goes to its log.
+    fn explain(&self, end: &End) -> Failure {
+        let log = &self.operator.log;
+        let (lines, _) = log.since(self.first_line.max(log.end().saturating_sub(LAST_WORDS)));
+        let words: Vec<_> = lines.iter().map(|line| &line.text[..line.text.floor_char_boundary(250)]).collect();
+        let reason = match end {
+            End::Exited(_) => "Exited",
+            End::OutOfMemory(_) => "OutOfMemory",
+            End::CodeDamaged => "CodeDamaged",
+            End::Trapped { backtrace, .. } => {
+                log.write(backtrace.as_bytes());
+                log.flush();
+                "Trapped"
+            }
+        };
+        let words = if words.is_empty() { String::new() } else { format!(". Its last output: {}", words.join(" | ")) };
+        Failure::new(reason, format!("the operator {end}{words}"))
+    }
+
+    pub fn tune(&self, tuning: Tuning) {
+        self.running.tune(tuning);
+    }
+
+    /// Returns once the guest is gone.
+    pub async fn stop(mut self: Box<Self>) {
+        self.running.stop();
+        let _ = (&mut self.driver).await;
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        self.running.stop();
+        *self.operator.running.lock() = None;
+    }
+}
