@@ -152,9 +152,10 @@ impl Schedule {
         } else if self.settings.policy == Policy::Never {
             Plan { swap_out: None, restore: Some(Time::ZERO), fire: self.deadlines.due(Duration::ZERO) }
         } else {
-            let fire = self.wake_at();
-            let needed = earliest(fire, self.expected_after(now).map(|(opens, _)| opens));
-            Plan { swap_out: None, restore: needed.map(|at| at - self.cost.restore_lead()), fire }
+            let (fire, lead) = (self.wake_at(), self.cost.restore_lead());
+            // A guest that was restored for a prediction and then evicted does not come back for it.
+            let predicted = self.expected_after(now).map(|(opens, _)| opens).filter(|&at| self.woke_at < at - 2 * lead);
+            Plan { swap_out: None, restore: earliest(fire, predicted).map(|at| at - lead), fire }
         }
     }
 

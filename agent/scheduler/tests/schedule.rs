@@ -220,6 +220,15 @@ fn a_missed_prediction_costs_one_short_stay() {
 }
 
 #[test]
+fn a_prediction_does_not_fight_an_eviction() {
+    let mut guest = Guest::new(Settings::default());
+    (1..=10).for_each(|round| _ = guest.work_at(round * 20_000));
+    assert!(guest.is_resident_at(219_900));
+    guest.schedule.swapped_out(SwapOut::default());
+    assert_eq!(guest.schedule.plan(guest.now).restore, None);
+}
+
+#[test]
 fn the_swap_cost_follows_disk_speed_and_size() {
     let cost = |disk, restore, mib: u64| {
         let mut schedule = Schedule::new(Settings::default(), disk, Time::ZERO);

@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::budget::Budget;
 use crate::class::DiskClass;
 use crate::config::{Config, MIB};
-use crate::error::SaveError;
+use crate::error::{SPACE_RETRY, SaveError};
 use crate::extents::{BLOCK, Extents, Place};
 use crate::index::{self, Keeper};
 use crate::store::Shared;
@@ -20,12 +21,35 @@ const WRITEBACK_PERIOD: Duration = Duration::from_secs(30);
 /// Learned state waits this long for more of its kind.
 const LEARNING_DELAY: Duration = Duration::from_secs(2);
 
+/// Room set aside for one save, so that saves side by side do not each get halfway and fail.
+pub(crate) struct Reservation {
+    bytes: u64,
+    reserved: Arc<AtomicU64>,
+}
+
+impl Reservation {
+    /// Lets go of room that has now been written to.
+    pub fn used(&mut self, bytes: u64) {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        self.reserved.fetch_sub(bytes, Relaxed);
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.used(self.bytes);
+    }
+}
+
 pub(crate) struct Disk {
     pub shared: Arc<Shared>,
     config: Config,
     extents: Extents,
     keeper: Keeper,
     budget: Option<Budget>,
+    /// The sum of all reservations.
+    reserved: Arc<AtomicU64>,
     /// When a write of the budget's ledger was last counted.
     ledger_counted: Option<Instant>,
     /// When learned state will next be written, and when it last was.
@@ -41,6 +65,7 @@ impl Disk {
             extents: Extents::new(&config.dir),
             keeper: Keeper::open(&config.dir, shared.index.clone()),
             budget: flash.then(|| Budget::open(&config.dir, config.flash_daily_budget, Instant::now())),
+            reserved: Arc::default(),
             ledger_counted: None,
             learning_due: None,
             learning_written: None,
@@ -56,8 +81,20 @@ impl Disk {
         &self.config.dir
     }
 
+    /// Sets room aside, if there is enough beside other reservations.
+    pub fn reserve(&mut self, bytes: u64) -> Result<Reservation, SaveError> {
+        self.check(bytes)?;
+        self.check(bytes + self.reserved.load(Relaxed)).map_err(|error| match error {
+            // The others may need less than they have reserved.
+            SaveError::Budget { budget, .. } => SaveError::Budget { budget, retry_after: SPACE_RETRY },
+            error => error,
+        })?;
+        self.reserved.fetch_add(bytes, Relaxed);
+        Ok(Reservation { bytes, reserved: self.reserved.clone() })
+    }
+
     /// Whether the budget, the quota and the free space allow writing `bytes` more.
-    pub fn check(&mut self, bytes: u64) -> Result<(), SaveError> {
+    fn check(&mut self, bytes: u64) -> Result<(), SaveError> {
         self.check_budget(bytes)?;
         let space = self.config.dir.ancestors().find_map(|path| rustix::fs::statvfs(path).ok());
         let sizes = space.filter(|fs| fs.f_blocks > 0).map(|fs| (fs.f_blocks * fs.f_frsize, fs.f_bavail * fs.f_frsize));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// Space may come back at any moment, and asking is cheap.
-const SPACE_RETRY: Duration = Duration::from_secs(5);
+pub(crate) const SPACE_RETRY: Duration = Duration::from_secs(5);
 
 /// Why a store did not open. Trouble with the disk is not among the reasons: saves report that.
 #[derive(Debug, thiserror::Error)]

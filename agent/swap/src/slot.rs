@@ -2,7 +2,7 @@
 
 use crate::changes::Changes;
 use crate::config::KIB;
-use crate::disk::Disk;
+use crate::disk::{Disk, Reservation};
 use crate::error::{LoadError, SaveError};
 use crate::extents::{self, BLOCK, Place};
 use crate::index::{self, LARGEST_VALUE};
@@ -238,11 +238,13 @@ impl Slot {
         changes: &Changes,
         interrupt: &Interrupt,
     ) -> Result<u64, SaveError> {
-        self.check_room(changes, interrupt)?;
+        let mut room = self.reserve(changes, interrupt)?;
         let (mut layer, mut spans) = (Layer::new(), Vec::new());
         let mut frames = changes.frames().peekable();
         while frames.peek().is_some() {
-            spans.push(self.write_piece(&mut frames, &mut layer, interrupt)?);
+            let span = self.write_piece(&mut frames, &mut layer, interrupt)?;
+            room.used(span.place.footprint());
+            spans.push(span);
         }
         let written = spans.iter().map(|span| span.place.footprint()).sum();
 
@@ -256,15 +258,15 @@ impl Slot {
     }
 
     /// Refuses a write that could not finish, before it uses up budget for nothing.
-    fn check_room(&self, changes: &Changes, interrupt: &Interrupt) -> Result<(), SaveError> {
+    fn reserve(&self, changes: &Changes, interrupt: &Interrupt) -> Result<Reservation, SaveError> {
         let write_size = self.store.shared.tuning.write_size as u64;
-        let check = |bytes: u64| {
+        let reserve = |bytes: u64| {
             let padded = bytes + bytes.div_ceil(write_size) * BLOCK;
-            self.store.writer().run(interrupt, move |disk| disk.check(padded))?
+            self.store.writer().run(interrupt, move |disk| disk.reserve(padded))?
         };
-        check(changes.worst_case()).or_else(|_| {
+        reserve(changes.worst_case()).or_else(|_| {
             let sizes = changes.frames().map(|frame| interrupt.check().map(|()| (frame.len() + TAG) as u64));
-            check(sizes.sum::<Result<_, _>>()?)
+            reserve(sizes.sum::<Result<_, _>>()?)
         })
     }
 

@@ -94,6 +94,21 @@ fn the_flash_budget_holds_across_restarts_and_a_replaced_index() {
 }
 
 #[test]
+fn saves_side_by_side_do_not_spend_the_budget_on_halves() {
+    let dir = folder();
+    let limits =
+        Config { flash_daily_budget: 3 * MIB, rate: (4 * MIB).try_into().ok(), ..config(dir.path(), DiskClass::Flash) };
+    let store = &Store::open(limits).unwrap();
+    let saved = std::thread::scope(|scope| {
+        [1, 2, 3]
+            .map(|seed| scope.spawn(move || Guest::new(store, seed, 2 * MIB).save().is_ok()))
+            .map(|save| save.join().unwrap())
+    });
+    assert_eq!(saved.iter().filter(|&&ok| ok).count(), 1);
+    assert!(store.stats().written_bytes < 2 * MIB + 256 * KIB);
+}
+
+#[test]
 fn the_quota_holds_and_frees_up() {
     let dir = folder();
     let store = Store::open(Config { quota: Some(4 * MIB), ..config(dir.path(), DiskClass::Ssd) }).unwrap();

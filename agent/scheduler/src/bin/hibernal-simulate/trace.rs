@@ -101,7 +101,7 @@ fn list(text: &str) -> Result<Vec<f64>> {
         if cell.is_empty() || cell.starts_with('#') || headings.iter().any(|heading| heading == cell) {
             continue;
         }
-        let Some((seconds, form)) = time(cell) else {
+        let Some((seconds, form)) = time(cell).or_else(|| date_before_notes(cell)) else {
             // What starts like a number is a mistyped time, not a heading.
             let words = cell.starts_with(char::is_alphabetic) || !cell.contains(|c: char| c.is_ascii_digit());
             if words && times.is_empty() && headings.len() < LONGEST_PREAMBLE {
@@ -131,6 +131,12 @@ fn time(text: &str) -> Option<(f64, Form)> {
     Some((moment.as_duration().as_secs_f64(), form))
 }
 
+/// A date and time in a first column. A bare number there could as well be an id or half a decimal.
+fn date_before_notes(line: &str) -> Option<(f64, Form)> {
+    let (first, _) = line.split_once([',', ';', '\t'])?;
+    time(first.trim_matches([' ', '"'])).filter(|&(_, form)| form != Form::Seconds)
+}
+
 fn number(text: &str) -> Option<f64> {
     text.parse().ok().filter(|number: &f64| number.is_finite())
 }
@@ -157,6 +163,7 @@ mod tests {
             "-1\r0.5\r59\r",
             "Export of 2024\n# a note\ntime,\n\"10\",\n11.5,\n,\ntime,\n70,\n",
             "at\n2024-01-31T12:00:00Z\n2024-01-31T13:00:01.5+01:00\n2024-01-31 12:01:00Z\n",
+            "at,note\n2024-01-31T12:00:00Z,a\n2024-01-31T12:00:01.5Z,7\n2024-01-31T12:01:00Z,\n",
             "2024-01-31 23:59:30\n2024-01-31 23:59:31.500\n2024-02-01 00:00:30\n",
         ] {
             assert_eq!(seconds(text), [[0.0, 1.5, 60.0]], "{text:?}");
