@@ -201,6 +201,7 @@ impl ControlPlane {
         command.arg("--write-kubeconfig").arg(self.dir.path().join("k3s.kubeconfig"));
         command.arg(format!("--https-listen-port={}", self.port.address().port())).args([
             "--bind-address=127.0.0.1",
+            "--node-ip=127.0.0.1",
             "--disable-agent",
             "--disable-scheduler",
             "--disable-controller-manager",

@@ -65,3 +65,27 @@ async fn config_maps_and_secrets_are_read_only_files() -> Result<()> {
     ];
     lab.check_steps(&expected, spec).await
 }
+
+#[tokio::test]
+async fn mounted_files_follow_their_config_map() -> Result<()> {
+    let lab = Lab::start().await?;
+    lab.cluster.apply(&config_map("settings", json!({"level": "old", "dropped": ""}))).await?;
+    let spec = json!({
+        "volumes": [{"name": "settings", "configMap": {"name": "settings"}}],
+        "volumeMounts": [{"name": "settings", "mountPath": "/etc/app"}],
+    });
+    let probe = lab
+        .probe(
+            "follower",
+            &["read /etc/app/level", "await /etc/app/added", "read /etc/app/level", "list /etc/app"],
+            spec,
+        )
+        .await?;
+    assert_eq!(lab.answer(&probe, 0).await?, "old");
+
+    lab.cluster.apply(&config_map("settings", json!({"level": "new", "added": ""}))).await?;
+    assert_eq!(lab.answer(&probe, 2).await?, "new");
+    assert_eq!(lab.answer(&probe, 3).await?, "added level");
+    assert_eq!(lab.answer(&probe, 0).await?, "old", "the guest was restarted");
+    Ok(())
+}

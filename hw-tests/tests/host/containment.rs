@@ -24,9 +24,8 @@ async fn the_ring_works_beside_a_spinner_a_hog_a_flooder_and_a_crash_loop() -> R
     let tight = wat::parse_str(r#"(module (memory (export "memory") 1) (func (export "_start") (loop (br 0))))"#)?;
     let tight =
         Operator::new(NAMESPACE, "tight", &lab.host.add_file("tight.wasm", &tight)?).apply(&lab.cluster).await?;
-    for runaway in [&spinner, &flooder, &tight] {
-        runaway.ready(&lab.cluster).await?;
-    }
+    spinner.not_ready(&lab.cluster, "spinning").await?;
+    tight.not_ready(&lab.cluster, "spinning").await?;
     lab.printed(&flooder, "flood flood").await?;
     hog.not_ready(&lab.cluster, "memory").await?;
     crasher.not_ready(&lab.cluster, "trap").await?;
@@ -63,7 +62,7 @@ async fn a_cpu_limit_holds_a_spinning_guest_to_its_share() -> Result<()> {
     lab.answer(&probe, 0).await?;
     let share = cpu_share(&lab, seconds(8)).await?;
     assert!((0.01..0.16).contains(&share), "with a limit of 0.1 it used {share:.3} of a core");
-    assert_eq!(probe.ready(&lab.cluster).await?.restarts, 0);
+    assert_eq!(probe.status(&lab.cluster).await?.restarts, 0);
     Ok(())
 }
 

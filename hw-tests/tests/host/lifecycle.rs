@@ -63,7 +63,7 @@ async fn kubectl_shows_each_operators_state_and_events() -> Result<()> {
     assert_eq!(rows[0], ["NAME", "READY", "REASON", "RESTARTS", "POLICY", "NODE", "AGE"]);
     assert_eq!(rows[1][..6], ["healthy", "True", &reason, "0", "Predictive", NODE_NAME]);
 
-    for (name, kind, text) in [("healthy", "Normal", "Started"), ("failing", "Warning", "3")] {
+    for (name, kind, text) in [("healthy", "Normal", "Running"), ("failing", "Warning", "Exited")] {
         let selector =
             format!("--field-selector=involvedObject.kind=WasmOperator,involvedObject.name={name},type={kind}");
         let columns = "--output=custom-columns=REASON:.reason,MESSAGE:.message";
@@ -104,7 +104,8 @@ async fn systemd_hears_of_readiness_and_is_fed_its_watchdog() -> Result<()> {
 
     // Guests that spin on every core must not starve the watchdog.
     for name in ["first", "second"] {
-        lab.probe(name, &["spin"], json!({})).await?.ready(&lab.cluster).await?;
+        let spinner = lab.probe(name, &["echo begun", "spin"], json!({})).await?;
+        lab.answer(&spinner, 0).await?;
     }
     while socket.recv(&mut [0; 4096]).is_ok() {}
     let start = std::time::Instant::now();

@@ -2,11 +2,13 @@
 
 mod configuration;
 mod containment;
+mod disks;
 mod identity;
 mod isolation;
 mod lifecycle;
 mod native;
 mod prediction;
+mod pressure;
 mod recovery;
 mod refusals;
 mod support;

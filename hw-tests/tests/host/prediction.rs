@@ -1,7 +1,7 @@
 //! The default policy swaps when that pays.
 
-use anyhow::{Result, bail};
-use hibernal_hw_tests::Guest;
+use anyhow::{Result, ensure};
+use hibernal_hw_tests::{Guest, Operator, Ring};
 use serde_json::json;
 use tokio::time::{Instant, interval, sleep_until};
 
@@ -28,28 +28,36 @@ async fn a_ring_that_is_busy_every_second_does_not_thrash() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_periodic_operator_is_restored_before_its_event() -> Result<()> {
-    let period = seconds(20);
-    let lab = Lab::start().await?;
+async fn a_periodic_operator_is_restored_before_its_event_even_after_a_restart() -> Result<()> {
+    let mut lab = Lab::start().await?;
     let (mut ring, operators) = lab.ring("ring", &[Guest::Rust(0)], json!({})).await?;
-    let resident = async || lab.host.metrics().await?.resident(&operators[0]);
 
     let mut event = Instant::now();
     let mut history = Vec::new();
-    for _ in 0..10 {
-        event += period;
-        sleep_until(event - period / 4).await;
-        let slept = !resident().await?;
-        sleep_until(event - millis(20)).await;
-        let awaited = resident().await?;
-        sleep_until(event).await;
-        ring.send().await?;
-
-        history.push((slept, awaited));
-        // Twice running, because a watch renewal could wake it at the right moment by chance.
-        if history.ends_with(&[(true, true); 2]) {
-            return lab.undisturbed(&operators).await;
-        }
+    // Twice running, because a watch renewal could wake it at the right moment by chance.
+    while !history.ends_with(&[(true, true); 2]) {
+        ensure!(history.len() < 10, "(swapped between events, resident just before one) was {history:?}");
+        history.push(next_period(&lab, &mut ring, &operators[0], &mut event).await?);
     }
-    bail!("(swapped 5 s before the event, resident just before it) was {history:?}")
+    lab.undisturbed(&operators).await?;
+
+    // No host could predict the first period unless it remembered.
+    lab.host.terminate().await?;
+    ring.begin().await?;
+    lab.restart_host().await?;
+    event = ring.arrival().await?.into();
+    assert_eq!(next_period(&lab, &mut ring, &operators[0], &mut event).await?, (true, true));
+    Ok(())
+}
+
+/// Sends a change 20 s after the last `event`. Says whether the operator slept meanwhile, and was back in time.
+async fn next_period(lab: &Lab, ring: &mut Ring, operator: &Operator, event: &mut Instant) -> Result<(bool, bool)> {
+    *event += seconds(20);
+    sleep_until(*event - seconds(5)).await;
+    let slept = !lab.host.metrics().await?.resident(operator)?;
+    sleep_until(*event - millis(20)).await;
+    let awaited = lab.host.metrics().await?.resident(operator)?;
+    sleep_until(*event).await;
+    ring.send().await?;
+    Ok((slept, awaited))
 }

@@ -139,6 +139,18 @@ async fn the_ring_recovers_from_files_damaged_under_the_running_host() -> Result
 }
 
 #[tokio::test]
+async fn the_ring_recovers_from_code_overwritten_under_its_guests() -> Result<()> {
+    let lab = Lab::start().await?;
+    let (mut swapped_ring, swapped) = lab.ring("swapped", &[Guest::Rust(0)], sleepy()).await?;
+    let (mut resident_ring, _) = lab.ring("resident", &[Guest::Rust(0)], fixed(seconds(3600))).await?;
+    lab.host.swapped(&swapped).await?;
+
+    scramble(&lab.host.data_dir().join("code"))?;
+    swapped_ring.send().await?;
+    resident_ring.send().await.map(drop)
+}
+
+#[tokio::test]
 async fn the_ring_works_on_a_full_disk_and_swaps_again_when_there_is_room() -> Result<()> {
     let mut lab = Lab::prepare().await?;
     lab.host.add_guest(Guest::Rust(0)).await?;

@@ -13,7 +13,7 @@
 //! | `listen ADDRESS` | Listens for ever |
 //! | `sockets COUNT` | Gives how many connections to the gateway it could hold, of that many |
 //! | `keep STEP` | Keeps that step's text in memory, and gives only its length |
-//! | `sleep SECONDS` | Sleeps |
+//! | `await PATH` | Sleeps until the file exists |
 //! | `spin`, `hog`, `flood` | Uses CPU, memory or the log without end |
 //! | `exit CODE`, `trap` | Ends |
 
@@ -59,8 +59,10 @@ fn perform(step: &str) -> Outcome {
             held.len().to_string()
         }
         "keep" => black_box(perform(rest)?.leak()).len().to_string(),
-        "sleep" => {
-            thread::sleep(Duration::from_secs(rest.parse()?));
+        "await" => {
+            while !fs::exists(rest)? {
+                thread::sleep(Duration::from_millis(100));
+            }
             String::new()
         }
         "spin" => loop {

@@ -8,6 +8,8 @@
 //! | `REQUEUE_SECS` | Reconcile each object again after this long; never by default |
 
 mod ballast;
+#[cfg(not(target_os = "wasi"))]
+mod native;
 
 use std::error::Error;
 use std::process::{self, ExitCode};
@@ -16,6 +18,8 @@ use std::time::Duration;
 use std::{env, future};
 
 use futures::StreamExt;
+#[cfg(target_os = "wasi")]
+use hibernal_operator::client_with;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::controller::{Action, Controller};
 use kube::runtime::utils::Backoff;
@@ -24,6 +28,8 @@ use kube::{Api, CustomResource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 use crate::ballast::Ballast;
+#[cfg(not(target_os = "wasi"))]
+use crate::native::client_with;
 
 /// The pause after a failed apply or watch.
 const RETRY: Duration = Duration::from_secs(1);
@@ -77,7 +83,7 @@ async fn run() -> Result<(), Box<dyn Error>> {
     let mut config = hibernal_operator::config().await?;
     // The controller retries by itself, and sooner after a long outage than the client would.
     config.default_retry = false;
-    let client = hibernal_operator::client_with(config)?;
+    let client = client_with(config)?;
 
     let context = Context { output: Api::namespaced(client.clone(), &output), ballast: Ballast::new(heap), requeue };
     Controller::new(Api::namespaced(client, &input), watcher::Config::default())

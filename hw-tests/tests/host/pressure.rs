@@ -1,0 +1,55 @@
+//! When memory is short, the least important operators leave it first.
+
+use anyhow::{Result, ensure};
+use hibernal_hw_tests::{Guest, Ring, eventually};
+use serde_json::json;
+
+use crate::support::{Lab, with_env};
+
+const BUDGET_MIB: u64 = 200;
+
+#[tokio::test]
+async fn a_memory_budget_evicts_by_priority_and_spares_never() -> Result<()> {
+    let mut lab = Lab::prepare().await?;
+    lab.host.args.push(format!("--memory-budget={BUDGET_MIB}Mi").into());
+    lab.restart_host().await?;
+    let url = lab.host.add_guest(Guest::Rust(0)).await?;
+
+    // None of these would leave by its own policy. By age or by position, the order would be another.
+    let mut ring = Ring::create(&lab.cluster, "ring", 3).await?;
+    let mut operators = Vec::new();
+    for (hop, priority) in ["Normal", "BestEffort", "LatencyCritical"].into_iter().enumerate() {
+        let spec = json!({"priority": priority, "idle": {"policy": "Fixed", "after": "1h"}});
+        operators.push(ring.operator(hop, &url).with(with_env(spec, "HEAP_MIB", 32)).apply(&lab.cluster).await?);
+    }
+    ring.send().await?;
+    assert_eq!(lab.host.metrics().await?.sum("hibernal_swap_outs_total"), 0.0, "there was room for all");
+
+    // Operators that may not be swapped take the memory, a little at a time.
+    let pinned = with_env(json!({"priority": "BestEffort", "idle": {"policy": "Never"}}), "HEAP_MIB", 12);
+    let mut stages = Vec::new();
+    let mut crowd = Vec::new();
+    while stages.last() != Some(&[false; 3]) {
+        ensure!(crowd.len() < 16, "the three were resident as follows: {stages:?}");
+        let (_, newcomers) = lab.ring(&format!("crowd{}", crowd.len()), &[Guest::Rust(0)], pinned.clone()).await?;
+        crowd.extend(newcomers);
+        let metrics = eventually("the host to be within its budget", async || {
+            let size = lab.host.proc_number("status", "VmRSS:")? >> 10;
+            ensure!(size <= BUDGET_MIB, "it takes {size} MiB");
+            lab.host.metrics().await
+        });
+        let metrics = metrics.await?;
+        let resident = |hop: usize| metrics.resident(&operators[hop]);
+        stages.push([resident(0)?, resident(1)?, resident(2)?]);
+    }
+    stages.dedup();
+    assert_eq!(stages, [[true, true, true], [true, false, true], [false, false, true], [false, false, false]]);
+
+    // The three no longer fit together, and still do their work.
+    ring.send().await?;
+    let metrics = lab.host.metrics().await?;
+    for operator in &crowd {
+        assert_eq!(metrics.swap_outs(operator)?, 0, "{} has the policy Never", operator.namespace);
+    }
+    lab.undisturbed(&[operators, crowd].concat()).await
+}
