@@ -171,7 +171,8 @@ pub fn parse_manifests(path: &Path) -> Result<Vec<Manifest>, Error> {
     options.legacy_octal_numbers = true;
     // A snippet could show a Secret's value.
     options.with_snippet = false;
-    let text = read_text(path, limits::MANIFESTS)?;
+    // Files that were saved with a byte order mark and then joined have one after each separator.
+    let text = read_text(path, limits::MANIFESTS)?.replace("\n\u{feff}", "\n");
     let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options)
         .map_err(|error| Error::bad_file(path, error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))?;
 

@@ -41,16 +41,12 @@ pub struct Stored {
 }
 
 impl Store {
-    /// Opens the store under `data_dir`, and drops whatever was half received.
-    pub fn open(data_dir: &Path) -> Result<Self, Error> {
+    /// Opens the store under `data_dir`, and drops whatever was half received. Folders are made when they are
+    /// first written to, so a full disk does not keep a device from running what it has.
+    pub fn open(data_dir: &Path) -> Self {
         let [modules, code, incoming] = ["modules", "code", "incoming"].map(|name| data_dir.join(name));
-        for folder in [&modules, &code, &incoming] {
-            fs::create_dir_all(folder).map_err(Error::file("create", folder))?;
-        }
-        for entry in fs::read_dir(&incoming).map_err(Error::file("list", &incoming))?.flatten() {
-            fs::remove_file(entry.path()).map_err(Error::file("remove", &entry.path()))?;
-        }
-        Ok(Self { modules, code, incoming })
+        fs::read_dir(&incoming).into_iter().flatten().flatten().for_each(|entry| drop(fs::remove_file(entry.path())));
+        Self { modules, code, incoming }
     }
 
     /// Where this module is, if it is stored.

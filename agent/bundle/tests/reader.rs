@@ -114,7 +114,7 @@ fn what_is_written_is_read_and_stored() {
         assert_eq!((&contents.index, contents.manifests.len()), (&index, index.modules.len()));
 
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let store = Store::open(folder.path());
         let wanted: Vec<Member> = index.members().filter(|member| store.lacks(member)).collect();
         assert_eq!(wanted.len(), index.modules.len() + index.code.len());
         store.import(bundle.as_slice(), &trust(), &wanted).unwrap();
@@ -271,10 +271,10 @@ fn a_medium_that_fails_leaves_no_partial_file() {
     let wanted: Vec<Member> = index.members().collect();
     for length in (0..bundle.len()).step_by(211) {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let store = Store::open(folder.path());
         let error = store.import(bundle[..length].chain(Pulled), &trust(), &wanted).unwrap_err();
         assert_eq!(error.to_string(), "cannot read the bundle: no such device");
-        assert_eq!(fs::read_dir(folder.path().join("incoming")).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(folder.path().join("incoming")).into_iter().flatten().count(), 0);
         for stored in store.list().unwrap() {
             let digest = Digest::of_file(&stored.path).unwrap();
             assert!(wanted.iter().any(|member| member.blob().digest == digest), "{stored:?} is partial");
@@ -285,7 +285,7 @@ fn a_medium_that_fails_leaves_no_partial_file() {
 #[test]
 fn the_store_takes_only_what_matches_its_digest() {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path()).unwrap();
+    let store = Store::open(folder.path());
     let mut file = store.incoming().unwrap();
     file.write_all(b"module").unwrap();
     assert!(store.add_module(file.path(), Digest::of(b"other")).unwrap_err().to_string().contains("not the expected"));

@@ -34,6 +34,7 @@ pub use cluster::{apply, check};
 pub use error::Error;
 pub use identity::Caller;
 pub use ledger::BundleStatus;
+pub use modules::Asker;
 pub use oci::{WASM_LAYER, docker_login, parse_reference};
 pub use outcome::Outcome;
 pub use quota::{PREVIOUS_MODULE, Reservation};
@@ -87,7 +88,7 @@ impl Delivery {
     /// set. `config` is the daemon's own; its API server need not be up yet.
     pub fn start(settings: Settings, config: kube::Config) -> Result<Arc<Self>, Error> {
         let this = Arc::new(Self {
-            store: Store::open(&settings.data_dir)?,
+            store: Store::open(&settings.data_dir),
             ledger: ledger::Ledger::new(&settings.data_dir),
             identities: identity::Identities::new(config),
             claims: Default::default(),
@@ -106,6 +107,11 @@ impl Delivery {
             tokio::spawn(this.clone().follow_channel(channel.clone()));
         }
         Ok(this)
+    }
+
+    /// The keys whose bundles are installed.
+    pub fn trust(&self) -> &Trust {
+        &self.settings.trust
     }
 
     /// The module store.

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hibernal_api::{RESTARTED_AT, WasmOperator};
+use hibernal_api::{ModuleSource, WasmOperator};
 use hibernal_bundle::{Digest, limits, persist};
 use http::HeaderMap;
 use k8s_openapi::api::core::v1::Secret;
@@ -21,10 +21,20 @@ use crate::oci::{Repository, docker_login, parse_reference};
 use crate::quota::sources;
 use crate::{Delivery, Error, blocking};
 
+/// The operator that a module is wanted for.
+#[derive(Clone, Copy, Debug)]
+pub struct Asker<'a> {
+    /// Its namespace, which holds its pull secrets.
+    pub namespace: &'a str,
+    /// Its name.
+    pub name: &'a str,
+    /// A tag is looked up again only when this changes.
+    pub revision: &'a str,
+}
+
 /// What a tag meant when an operator last asked.
 #[derive(Serialize, Deserialize)]
 struct Resolved {
-    /// The state of the operator's resource at the time. The registry is asked again only when that changes.
     revision: String,
     module: Digest,
 }
@@ -32,12 +42,11 @@ struct Resolved {
 impl Delivery {
     /// The stored file and the digest of an operator's module, which is downloaded first if need be. The file has
     /// just been checked against the digest. `file://` URLs are the daemon's own business.
-    pub async fn module(self: &Arc<Self>, operator: &WasmOperator) -> Result<(PathBuf, Digest), Error> {
-        let source = &operator.spec.module;
+    pub async fn module(self: &Arc<Self>, source: &ModuleSource, asker: Asker<'_>) -> Result<(PathBuf, Digest), Error> {
         let digest = source.digest.as_deref().filter(|digest| !digest.is_empty()).map(str::parse).transpose()?;
         let url = source.url.as_deref().unwrap_or_default();
         let module = match digest {
-            _ if url.starts_with("oci://") => self.pull(operator, url, digest).await?,
+            _ if url.starts_with("oci://") => self.pull(source, asker, url, digest).await?,
             _ if !url.is_empty() && !url.starts_with("https://") => {
                 return Err(Error::Invalid("spec.module.url must begin with file://, https:// or oci://".into()));
             }
@@ -73,14 +82,14 @@ impl Delivery {
 
     async fn pull(
         self: &Arc<Self>,
-        operator: &WasmOperator,
+        source: &ModuleSource,
+        asker: Asker<'_>,
         url: &str,
         expected: Option<Digest>,
     ) -> Result<Digest, Error> {
         let reference = parse_reference(url)?;
-        let path = self.tag_path(operator, url);
-        let revision =
-            format!("{:?}", (operator.uid(), operator.metadata.generation, operator.annotations().get(RESTARTED_AT)));
+        let path = self.tag_path(asker.namespace, asker.name, url);
+        let revision = asker.revision.to_owned();
         let file = path.clone();
         let before: Option<Resolved> = blocking(move || read_json(&file).ok().flatten()).await;
         let known = before.as_ref().filter(|before| before.revision == revision).map(|before| before.module);
@@ -92,7 +101,7 @@ impl Delivery {
 
         let pulled = async {
             let plain_http = self.settings.plain_http_registries.iter().any(|host| host == reference.registry());
-            let login = self.login(operator, &reference).await?;
+            let login = self.login(source, asker.namespace, &reference).await?;
             let mut repository = Repository::new(&self.web, reference.clone(), plain_http, login)?;
             let module = repository.module().await?;
             if let Some(expected) = expected.filter(|expected| *expected != module) {
@@ -115,15 +124,19 @@ impl Delivery {
     }
 
     /// The first login for this registry in the operator's pull secrets.
-    async fn login(&self, operator: &WasmOperator, reference: &Reference) -> Result<Option<String>, Error> {
-        let namespace = operator.namespace().unwrap_or_default();
-        for name in operator.spec.module.pull_secrets.iter().map(|secret| &secret.name) {
+    async fn login(
+        &self,
+        source: &ModuleSource,
+        namespace: &str,
+        reference: &Reference,
+    ) -> Result<Option<String>, Error> {
+        for name in source.pull_secrets.iter().map(|secret| &secret.name) {
             let invalid = |problem| Error::Invalid(format!("the pull secret {name:?} {problem}"));
             // The name goes into a request path, which must not leave the operator's namespace.
             if name.starts_with('.') || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.') {
                 return Err(invalid("is not a Secret's name"));
             }
-            let secret = Api::<Secret>::namespaced(self.identities.daemon()?, &namespace).get(name).await;
+            let secret = Api::<Secret>::namespaced(self.identities.daemon()?, namespace).get(name).await;
             let data = secret.map_err(Error::api(format!("read the pull secret {name:?}")))?.data.unwrap_or_default();
             let login = data.get(".dockerconfigjson").and_then(|config| docker_login(&config.0, reference).ok());
             let problem = "has no valid .dockerconfigjson; make it with `kubectl create secret docker-registry`";
@@ -134,14 +147,18 @@ impl Delivery {
         Ok(None)
     }
 
-    fn tag_path(&self, operator: &WasmOperator, url: &str) -> PathBuf {
-        let key = format!("{:?}", (operator.namespace(), operator.name_any(), url));
+    fn tag_path(&self, namespace: &str, name: &str, url: &str) -> PathBuf {
+        let key = format!("{namespace}/{name}/{url}");
         self.settings.data_dir.join("tags").join(format!("{}.json", Digest::of(key.as_bytes()).hex()))
     }
 
     /// The modules that these operators' tags mean. A tag that no operator has, and whose module is gone, is forgotten.
     pub(crate) fn tags_in_use(&self, operators: &[WasmOperator]) -> Vec<Digest> {
-        let paths = |operator| sources(operator).filter_map(move |source| Some(self.tag_path(operator, &source.url?)));
+        let paths = |operator: &WasmOperator| {
+            let (namespace, name) = (operator.namespace().unwrap_or_default(), operator.name_any());
+            let urls = sources(operator).filter_map(|source| source.url);
+            urls.map(|url| self.tag_path(&namespace, &name, &url)).collect::<Vec<_>>()
+        };
         let used: Vec<_> = operators.iter().flat_map(paths).collect();
         let mut modules = Vec::new();
         for entry in fs::read_dir(self.settings.data_dir.join("tags")).into_iter().flatten().flatten() {
