@@ -1,0 +1,198 @@
+//! `hibernal bundle`: making and checking signed bundles.
+
+mod fields;
+mod precompile;
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use hibernal_bundle::{Builder, Contents, Digest, Error, Manifest, SigningKey, Trust, limits, parse_manifests};
+use tempfile::NamedTempFile;
+
+use self::precompile::{Compiler, Target};
+use crate::terminal;
+
+/// Make and check signed bundles.
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Pack modules and their manifests into a signed bundle
+    Create(Create),
+    /// Check a bundle as a device would, and list what it holds
+    Verify(Verify),
+}
+
+#[derive(clap::Args)]
+struct Create {
+    /// The signing key, from `hibernal keygen`
+    #[arg(long, value_name = "FILE")]
+    key: PathBuf,
+    /// The bundle to write
+    #[arg(long, value_name = "FILE.hib")]
+    out: PathBuf,
+    /// The name that devices compare versions under
+    #[arg(long)]
+    name: String,
+    /// An integer, higher than the last bundle's of this name
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=limits::VERSION))]
+    version: u64,
+    /// A module to include; repeat it for more. Manifests name a module by its digest
+    #[arg(long, value_name = "FILE.wasm")]
+    module: Vec<PathBuf>,
+    /// Include native code for these processors, so that devices need not compile
+    #[arg(long, value_name = "TARGETS", value_delimiter = ',')]
+    precompile: Vec<Target>,
+    /// The hibernald that precompiles, of the devices' release [default: beside this program, or on the PATH]
+    #[arg(long, value_name = "FILE", env = "HIBERNALD")]
+    hibernald: Option<PathBuf>,
+    /// Leave unknown fields for the device to judge, whose Kubernetes may be newer than this program
+    #[arg(long)]
+    skip_field_check: bool,
+    /// Kubernetes manifests, in YAML or JSON. A file named *.wasm counts as a --module
+    #[arg(value_name = "MANIFEST.yaml")]
+    files: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+struct Verify {
+    /// A public key to trust; repeat it for more. With none, every bundle is refused
+    #[arg(long, value_name = "FILE.pub")]
+    trust: Vec<PathBuf>,
+    /// The bundle
+    #[arg(value_name = "FILE.hib")]
+    bundle: PathBuf,
+}
+
+/// Runs a subcommand.
+pub fn run(args: Args) -> Result<()> {
+    match args.command {
+        Command::Create(args) => create(args),
+        Command::Verify(args) => {
+            let trust = Trust::read(&args.trust)?;
+            let contents = hibernal_bundle::verify(open(&args.bundle)?, &trust);
+            terminal::print(&summary(&contents.with_context(|| args.bundle.display().to_string())?))
+        }
+    }
+}
+
+/// Opens a bundle file, unless its size alone rules it out.
+pub fn open(path: &Path) -> Result<File> {
+    let file = File::open(path).map_err(Error::file("read", path))?;
+    Error::check_size(path.display(), file.metadata()?.len(), limits::BUNDLE)?;
+    Ok(file)
+}
+
+fn create(args: Create) -> Result<()> {
+    hibernal_bundle::check_name(&args.name)?;
+    let key = SigningKey::read(&args.key)?;
+    if let Ok(out) = fs::canonicalize(&args.out) {
+        let mut inputs = args.files.iter().chain(&args.module).chain([&args.key]);
+        let is_out = |input: &PathBuf| fs::canonicalize(input).is_ok_and(|input| input == out);
+        ensure!(!inputs.any(is_out), "--out {} is one of the inputs", args.out.display());
+    }
+    let is_module = |path: &&PathBuf| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("wasm"));
+    let (more_modules, files): (Vec<_>, Vec<_>) = args.files.iter().partition(is_module);
+
+    let mut builder = Builder::default();
+    let mut modules: Vec<(Digest, &Path)> = Vec::new();
+    for path in args.module.iter().chain(more_modules) {
+        let digest = builder.module(path)?;
+        if modules.iter().all(|(known, _)| *known != digest) {
+            modules.push((digest, path));
+        }
+    }
+    let manifests = read_manifests(&files, &modules, !args.skip_field_check)?;
+    ensure!(!(manifests.is_empty() && modules.is_empty()), "the bundle would be empty; give manifests and --module");
+    builder.manifests(manifests.iter().cloned());
+
+    let mut out = temporary_beside(&args.out)?;
+    let compiler = Compiler::new(args.hibernald)?;
+    compiler.add_code(&mut builder, &modules, &args.precompile)?;
+    let working = terminal::spinner("compressing");
+    let index = builder.write(&args.name, args.version, &key, BufWriter::new(out.as_file_mut()))?;
+    drop(working);
+    Error::check_size("the bundle", out.as_file().metadata()?.len(), limits::BUNDLE)?;
+    hibernal_bundle::persist(out.path(), &args.out)?;
+    terminal::print(&summary(&Contents { index, signer: key.public(), manifests }))
+}
+
+/// A file to write first and then rename to `path`. It has the permissions of any new file, not a secret's.
+pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
+    Ok(file.map_err(Error::file("write", path))?)
+}
+
+/// The objects of all `files`, checked against each other and against the bundle's modules.
+fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fields: bool) -> Result<Vec<Manifest>> {
+    let mut all: Vec<(&Path, Manifest)> = Vec::new();
+    for file in files {
+        for manifest in parse_manifests(file)? {
+            if let Some((first, _)) = all.iter().find(|(_, earlier)| earlier.key() == manifest.key()) {
+                anyhow::bail!("{}: {manifest} is already defined in {}; keep one", file.display(), first.display());
+            }
+            ensure!(
+                all.len() < limits::OBJECTS,
+                "{}: a bundle holds at most {} objects",
+                file.display(),
+                limits::OBJECTS
+            );
+            all.push((file, with_only_module(manifest, modules)));
+        }
+    }
+    let manifests: Vec<_> = all.iter().map(|(_, manifest)| manifest.clone()).collect();
+    let mut named = Vec::new();
+    for (file, manifest) in &all {
+        let place = format!("{}: {manifest}", file.display());
+        if check_fields && !fields::check(manifest, &manifests).context(place.clone())? {
+            terminal::note(&format!("note: {place}: this kind is not known here, so the device will check its fields"));
+        }
+        let module = manifest.stored_module().with_context(|| file.display().to_string())?;
+        if let Some(module) = module.filter(|module| modules.iter().all(|(bundled, _)| bundled != module)) {
+            terminal::note(&format!(
+                "warning: {place} names {module}, which is not in this bundle; a device must have it"
+            ));
+        }
+        named.extend(module);
+    }
+    for (digest, path) in modules.iter().filter(|(digest, _)| !named.contains(digest)) {
+        terminal::note(&format!("warning: no manifest names {} by its digest, {digest}, alone", path.display()));
+    }
+    Ok(manifests)
+}
+
+/// Gives the bundle's module to a WasmOperator that names none, if there is exactly one to give.
+fn with_only_module(manifest: Manifest, modules: &[(Digest, &Path)]) -> Manifest {
+    let mut value = manifest.value().clone();
+    let spec = &value["spec"];
+    let unnamed = spec["module"].is_null() || spec["module"] == serde_json::json!({});
+    match modules {
+        [(digest, _)] if manifest.is_operator() && unnamed && (spec.is_object() || spec.is_null()) => {
+            value["spec"]["module"]["digest"] = digest.to_string().into();
+            value.sort_all_objects();
+            value.try_into().expect("what names the object is unchanged")
+        }
+        _ => manifest,
+    }
+}
+
+fn summary(Contents { index, signer, manifests }: &Contents) -> String {
+    let mut lines = vec![
+        format!("{} version {}, signed by key {}", index.name, index.version, signer.fingerprint()),
+        format!("contents  {}", index.content_id()),
+    ];
+    for module in &index.modules {
+        lines.push(format!("module    {} ({} bytes)", module.digest, module.size));
+        let code = index.code.iter().filter(|code| code.module == module.digest);
+        lines.extend(code.map(|code| format!("  code    {} ({} bytes)", code.engine, code.file.size)));
+    }
+    lines.extend(manifests.iter().map(|manifest| format!("object    {manifest}")));
+    lines.join("\n")
+}

@@ -1,0 +1,67 @@
+//! Native code for a bundle, made by running `hibernald`, which alone has the compiler.
+
+use std::collections::BTreeSet;
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use hibernal_bundle::{Builder, Digest};
+use tempfile::TempDir;
+
+use crate::terminal;
+
+/// A processor that devices have.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Target {
+    /// Intel and AMD.
+    #[value(name = "x86_64", alias = "amd64")]
+    X86_64,
+    /// 64-bit ARM.
+    #[value(alias = "arm64")]
+    Aarch64,
+}
+
+/// A `hibernald`, and the folder for its output, which must live until the bundle is written.
+pub struct Compiler {
+    program: PathBuf,
+    scratch: TempDir,
+}
+
+impl Compiler {
+    /// Uses `program`, or else the `hibernald` beside this program, or else the one on the `PATH`.
+    pub fn new(program: Option<PathBuf>) -> Result<Self> {
+        let beside = || Some(env::current_exe().ok()?.with_file_name("hibernald")).filter(|path| path.is_file());
+        let program = program.or_else(beside).unwrap_or_else(|| "hibernald".into());
+        Ok(Self { program, scratch: TempDir::new().context("cannot make a temporary folder")? })
+    }
+
+    /// Compiles each module for each target, one at a time: a Go module takes gigabytes.
+    pub fn add_code(&self, builder: &mut Builder, modules: &[(Digest, &Path)], targets: &[Target]) -> Result<()> {
+        for target in BTreeSet::from_iter(targets) {
+            let target = match target {
+                Target::X86_64 => "x86_64",
+                Target::Aarch64 => "aarch64",
+            };
+            let engine = self.run(Command::new(&self.program).args(["engine-id", "--target", target]))?;
+            for (digest, module) in modules {
+                let _working = terminal::spinner(&format!("compiling {} for {target}", module.display()));
+                let out = self.scratch.path().join(format!("{}-{target}.cwasm", digest.hex()));
+                let mut command = Command::new(&self.program);
+                command.args(["compile", "--target", target, "--module"]).arg(std::path::absolute(module)?);
+                self.run(command.arg("--out").arg(&out))
+                    .with_context(|| format!("cannot precompile {} for {target}", module.display()))?;
+                builder.code(*digest, engine.trim(), &out)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, command: &mut Command) -> Result<String> {
+        let program = self.program.display();
+        let output = command.output().with_context(|| format!("--precompile cannot run {program}; set --hibernald"))?;
+        let errors = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{program} ended with {}: {}", output.status, errors.trim());
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}

@@ -1,0 +1,79 @@
+//! `hibernal publish`: a module to an OCI registry, or a bundle to a channel's folder.
+
+mod registry;
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use hibernal_bundle::{Blob, Error, limits, persist};
+use hibernal_delivery::{CHANNEL_FILE, Channel, Offer};
+
+use crate::{bundle, terminal};
+
+/// Publish a module to an OCI registry, or a bundle to a channel.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A module (.wasm) or a bundle (.hib)
+    file: PathBuf,
+    /// For a module, oci://REGISTRY/REPOSITORY:TAG. For a bundle, the channel's folder, which a web server serves
+    destination: PathBuf,
+    #[command(flatten)]
+    registry: registry::Access,
+}
+
+/// Publishes the file.
+pub async fn run(args: Args) -> Result<()> {
+    let destination = args.destination.to_string_lossy();
+    if destination.starts_with("oci://") {
+        let is_bundle = args.file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("hib"));
+        ensure!(!is_bundle, "a registry takes modules; publish a bundle to a channel's folder");
+        return registry::publish(&args.file, &destination, args.registry).await;
+    }
+    ensure!(!destination.contains("://"), "publish to oci://, or to a folder that you then copy to the web server");
+    to_channel(&args.file, &args.destination)
+}
+
+/// Copies the bundle and then lists it, so that a device never sees an offer that it cannot download.
+fn to_channel(file: &Path, folder: &Path) -> Result<()> {
+    let index = hibernal_bundle::inspect(bundle::open(file)?)
+        .with_context(|| format!("cannot publish {} to a channel", file.display()))?
+        .index;
+    let Blob { digest, size } = Blob::of_file(file, limits::BUNDLE)?;
+    let (name, version) = (index.name, index.version);
+    let offer = Offer { url: format!("{name}-{version}-{}.hib", &digest.hex()[..12]), name, version, digest, size };
+
+    fs::create_dir_all(folder).map_err(Error::file("create", folder))?;
+    let lock_path = folder.join(".lock");
+    let _lock = fs::File::create(&lock_path)
+        .and_then(|lock| lock.lock().map(|()| lock))
+        .map_err(Error::file("lock", &lock_path))?;
+    let list = folder.join(CHANNEL_FILE);
+    let mut channel = match fs::read(&list) {
+        Ok(json) => Channel::parse(&json).map_err(|cause| anyhow!("{}: {cause}", list.display()))?,
+        Err(error) if error.kind() == ErrorKind::NotFound => Channel::default(),
+        Err(error) => return Err(Error::file("read", &list)(error).into()),
+    };
+    match channel.bundles.iter_mut().find(|listed| listed.name == offer.name) {
+        Some(listed) => {
+            ensure!(
+                listed.version < version || *listed == offer,
+                "the channel offers version {} of {} already; devices take only a higher version",
+                listed.version,
+                listed.name
+            );
+            *listed = offer.clone();
+        }
+        None => channel.bundles.push(offer.clone()),
+    }
+    replace(&folder.join(&offer.url), bundle::open(file)?)?;
+    replace(&list, format!("{}\n", serde_json::to_string_pretty(&channel)?).as_bytes())?;
+    terminal::print(&format!("{} offers version {version} of {} as {}", list.display(), offer.name, offer.url))
+}
+
+fn replace(path: &Path, mut content: impl io::Read) -> Result<()> {
+    let mut file = bundle::temporary_beside(path)?;
+    io::copy(&mut content, file.as_file_mut()).map_err(Error::file("write", path))?;
+    Ok(persist(file.path(), path)?)
+}
