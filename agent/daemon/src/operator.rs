@@ -38,7 +38,7 @@ pub struct Desired {
     /// Kept only if the environment refers to them.
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
-    restarted_at: Option<String>,
+    pub restarted_at: Option<String>,
 }
 
 impl Desired {

@@ -2,13 +2,14 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use hibernal_api::ModuleSource;
+use hibernal_delivery::{Asker, Error};
 use hibernal_sandbox::ModuleDigest;
 use url::Url;
 
 use crate::compiler::failure_of;
 use crate::delivery::Delivery;
 use crate::failure::Failure;
+use crate::operator::{Desired, Operator};
 
 /// A module whose digest has been checked.
 pub struct Module {
@@ -19,28 +20,47 @@ pub struct Module {
 /// The places that modules may come from.
 pub struct Sources {
     module_dirs: Vec<PathBuf>,
+    delivery: Delivery,
 }
 
 impl Sources {
-    pub fn new(module_dirs: &[PathBuf], _delivery: Delivery) -> anyhow::Result<Self> {
-        Ok(Self { module_dirs: module_dirs.iter().map(std::path::absolute).collect::<Result<_, _>>()? })
+    pub fn new(module_dirs: &[PathBuf], delivery: Delivery) -> anyhow::Result<Self> {
+        Ok(Self { module_dirs: module_dirs.iter().map(std::path::absolute).collect::<Result<_, _>>()?, delivery })
     }
 
-    /// Finds the module of an operator in `namespace`.
-    pub async fn resolve(&self, _namespace: &str, source: &ModuleSource) -> Result<Module, Failure> {
+    /// Finds an operator's module, and downloads it if need be.
+    pub async fn resolve(&self, operator: &Operator, desired: &Desired) -> Result<Module, Failure> {
+        self.delivery.unmixed().await;
+        let source = &desired.spec.module;
         let expected = source.digest.as_deref().map(str::parse).transpose().map_err(Failure::invalid_spec)?;
-        let text = source.url.as_deref().ok_or_else(|| Failure::invalid_spec("spec.module has no url"))?;
-        let url = Url::parse(text).map_err(|error| {
-            Failure::invalid_spec(format!("spec.module.url {text:?} is not a URL ({error}); write file:///path"))
-        })?;
-        match url.scheme() {
-            "file" => {
-                let module_dirs = self.module_dirs.clone();
-                let found = tokio::task::spawn_blocking(move || local(&url, expected, &module_dirs));
-                found.await.map_err(Failure::internal)?
-            }
-            other => Err(Failure::invalid_spec(format!("spec.module.url has the unsupported scheme {other:?}"))),
+        if let Some(text) = source.url.as_deref().filter(|text| text.to_ascii_lowercase().starts_with("file:")) {
+            let url = Url::parse(text).map_err(|error| {
+                Failure::invalid_spec(format!("spec.module.url {text:?} is not a URL ({error}); write file:///path"))
+            })?;
+            let module_dirs = self.module_dirs.clone();
+            let found = tokio::task::spawn_blocking(move || local(&url, expected, &module_dirs));
+            let module = found.await.map_err(Failure::internal)??;
+            // Its code is compiled before the operator's status names it.
+            self.delivery.spare(module.digest.to_string().parse().map_err(Failure::internal)?);
+            return Ok(module);
         }
+        let revision = format!("{} {}", operator.uid, desired.restarted_at.as_deref().unwrap_or_default());
+        let asker = Asker { namespace: &operator.namespace, name: &operator.name, revision: &revision };
+        let found = Box::pin(self.delivery.module(source, asker)).await;
+        let (path, digest) = found.map_err(|error| Failure::new(reason(&error), error))?;
+        Ok(Module { path, digest: digest.to_string().parse().map_err(Failure::internal)? })
+    }
+}
+
+fn reason(error: &Error) -> &'static str {
+    match error {
+        Error::Invalid(_) => "InvalidSpec",
+        Error::MissingModule(_) => "ModuleMissing",
+        Error::WrongDigest { .. } => "DigestMismatch",
+        Error::Destination { .. } => "ModuleNotAllowed",
+        Error::Bundle(hibernal_bundle::Error::TooLarge { .. }) => "ModuleTooLarge",
+        Error::NoRoom { .. } => "StoreFull",
+        _ => "DownloadFailed",
     }
 }
 

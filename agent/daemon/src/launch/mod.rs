@@ -76,7 +76,7 @@ pub async fn prepare(
     check_name("spec.serviceAccountName", spec.service_account())?;
     spec.module.pull_secrets.iter().try_for_each(|secret| check_name("spec.module.pullSecrets", &secret.name))?;
 
-    let module = host.sources.resolve(&operator.namespace, &spec.module).await?;
+    let module = host.sources.resolve(operator, desired).await?;
     let program = host.programs.get(claim.insert(host.programs.claim(module.digest)), &module, compiling).await?;
 
     let _turn = host.lookups.acquire().await;
