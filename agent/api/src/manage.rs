@@ -6,7 +6,7 @@
 //! | `GET namespaces/NS/instances/NAME/log` | text; takes `follow`, `tailLines`, `sinceSeconds` and `timestamps` |
 //! | `POST namespaces/NS/uploads` with an [`UploadRequest`] | [`UploadStatus`], of a new upload or the one to resume |
 //! | `PATCH namespaces/NS/uploads/NAME?offset=N` with bytes | [`UploadStatus`] |
-//! | `GET namespaces/NS/uploads/NAME` | [`UploadStatus`]; waits a while if the device is at work on it |
+//! | `GET namespaces/NS/uploads/NAME` | [`UploadStatus`] |
 //! | `POST namespaces/NS/uploads/NAME/finish` | [`UploadStatus`]; says that the client has applied what it could |
 //! | `GET bundles[/NAME]`, `DELETE bundles/NAME`, `POST bundles/NAME/rollback[?version=N]` | the bundle's status |
 
@@ -41,7 +41,8 @@ pub struct Object<T> {
 impl<T> Object<T> {
     /// Wraps `status`.
     pub fn new(kind: &str, namespace: Option<&str>, name: &str, status: T) -> Self {
-        let metadata = ObjectMeta { name: Some(name.into()), namespace: namespace.map(Into::into), ..Default::default() };
+        let metadata =
+            ObjectMeta { name: Some(name.into()), namespace: namespace.map(Into::into), ..Default::default() };
         Self { api_version: API_VERSION.into(), kind: kind.into(), metadata, status }
     }
 }
@@ -143,7 +144,8 @@ pub enum UploadStatus {
 /// Whether a terminal may act on `character` rather than show it: the C0 and C1 controls but for tab, and
 /// whatever breaks a line or reorders its text.
 pub fn drives_terminal(character: char) -> bool {
-    let reorders = matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let reorders =
+        matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     reorders || (character.is_control() && character != '\t')
 }
 

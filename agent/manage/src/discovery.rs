@@ -1,0 +1,37 @@
+//! What the API says about itself.
+//!
+//! No namespaced resource offers `delete`, so the namespace controller has nothing to remove here, and none
+//! offers `watch`, so the garbage collector and quota controller keep no cache of it.
+
+use hibernal_api::manage::{API_VERSION, BASE_PATH, GROUP, VERSION};
+use serde_json::{Value, json};
+
+/// Name, kind, whether it is namespaced, and verbs.
+const RESOURCES: [(&str, &str, bool, &[&str]); 6] = [
+    ("bundles", "Bundle", false, &["delete", "get", "list"]),
+    ("bundles/rollback", "Bundle", false, &["create"]),
+    ("instances", "Instance", true, &["get", "list"]),
+    ("instances/log", "Instance", true, &["get"]),
+    ("uploads", "Upload", true, &["create", "get", "patch"]),
+    ("uploads/finish", "Upload", true, &["create"]),
+];
+
+/// The discovery document at `path`, if there is one.
+pub(crate) fn document(path: &str) -> Option<Value> {
+    let version = json!({"groupVersion": API_VERSION, "version": VERSION});
+    let group = json!({"apiVersion": "v1", "kind": "APIGroup", "name": GROUP, "versions": [version], "preferredVersion": version});
+    match path.trim_end_matches('/') {
+        "/apis" => Some(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": [group]})),
+        BASE_PATH => {
+            let resources = RESOURCES.map(|(name, kind, namespaced, verbs)| {
+                let singular = if name.contains('/') { String::new() } else { kind.to_lowercase() };
+                json!({"name": name, "singularName": singular, "kind": kind, "namespaced": namespaced, "verbs": verbs})
+            });
+            Some(
+                json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": API_VERSION, "resources": resources}),
+            )
+        }
+        path if path.strip_prefix("/apis/") == Some(GROUP) => Some(group),
+        _ => None,
+    }
+}

@@ -1,0 +1,213 @@
+//! Keeps the API registered with the API server: an APIService, a Service without a selector, and its
+//! EndpointSlice. Objects are read first and written only if they differ, so an idle device writes nothing.
+
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+
+use base64::Engine;
+use hibernal_api::manage::{API_SERVICE_PATH, GROUP, VERSION};
+use http::{Method, Request};
+use kube::Client;
+use serde_json::{Value, json};
+
+use crate::Error;
+
+const NAMESPACE: &str = "kube-system";
+const SERVICE: &str = "hibernal-manage";
+const SERVICE_PATH: &str = "/api/v1/namespaces/kube-system/services/hibernal-manage";
+const SLICE_PATH: &str = "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices/hibernal-manage";
+const API_SERVER_SLICE_PATH: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
+/// On the APIService: the node whose daemon serves it.
+const NODE_ANNOTATION: &str = "hibernal.dev/node";
+
+/// The name that the API server expects in this server's certificate.
+pub(crate) fn dns_name() -> String {
+    format!("{SERVICE}.{NAMESPACE}.svc")
+}
+
+/// Whether Kubernetes accepts `address` in an EndpointSlice.
+pub(crate) fn is_routable(address: IpAddr) -> bool {
+    let link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !(link_local || address.is_loopback() || address.is_unspecified() || address.is_multicast())
+}
+
+/// One node's claim on the API.
+#[derive(Clone)]
+pub(crate) struct Registration {
+    pub(crate) client: Client,
+    pub(crate) node: String,
+}
+
+impl Registration {
+    /// Points the API at `listening`, and returns the address that it gave the API server.
+    pub(crate) async fn ensure(&self, listening: SocketAddr, certificate_pem: &str) -> Result<SocketAddr, Error> {
+        let api_service = self.get(API_SERVICE_PATH).await?;
+        if let Some(node) = api_service.as_ref().filter(|found| is_available(found)).and_then(serving_node)
+            && node != self.node
+        {
+            return Err(Error::ServedElsewhere(node.to_owned()));
+        }
+        let address = match listening.ip() {
+            any if any.is_unspecified() => SocketAddr::new(self.node_address(any).await?, listening.port()),
+            _ => listening,
+        };
+
+        self.reconcile(SERVICE_PATH, self.get(SERVICE_PATH).await?, service()).await?;
+        let (mut slice, wanted) = (self.get(SLICE_PATH).await?, endpoint_slice(address));
+        if slice.take_if(|slice| slice["addressType"] != wanted["addressType"]).is_some() {
+            // The address family of a slice cannot be changed.
+            self.send(Method::DELETE, SLICE_PATH, None).await?;
+        }
+        self.reconcile(SLICE_PATH, slice, wanted).await?;
+        self.reconcile(API_SERVICE_PATH, api_service, self.api_service(certificate_pem)).await?;
+        Ok(address)
+    }
+
+    /// Removes this node's registration. One left without a server behind it would make kubectl print
+    /// discovery errors, and would stall the deletion of every namespace.
+    pub(crate) async fn withdraw(&self) -> Result<(), Error> {
+        if self.get(API_SERVICE_PATH).await?.as_ref().and_then(serving_node) == Some(&self.node) {
+            for path in [API_SERVICE_PATH, SLICE_PATH, SERVICE_PATH] {
+                self.send(Method::DELETE, path, None).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The first address of this machine among the Node's and the API server's. The latter serves where there
+    /// is no kubelet, and so no Node.
+    async fn node_address(&self, any: IpAddr) -> Result<IpAddr, Error> {
+        let first_local = |candidates: Vec<&Value>| {
+            let addresses = candidates.into_iter().filter_map(|text| text.as_str()?.parse::<IpAddr>().ok());
+            addresses
+                .filter(|address| is_routable(*address) && (address.is_ipv4() || any.is_ipv6()))
+                .find(|address| UdpSocket::bind((*address, 0)).is_ok())
+        };
+        let node = self.get(&format!("/api/v1/nodes/{}", self.node)).await?.unwrap_or_default();
+        let internal = items(&node["status"]["addresses"]).filter(|entry| entry["type"] == "InternalIP");
+        if let Some(address) = first_local(internal.map(|entry| &entry["address"]).collect()) {
+            return Ok(address);
+        }
+        let slice = self.get(API_SERVER_SLICE_PATH).await?.unwrap_or_default();
+        first_local(items(&slice["endpoints"]).flat_map(|endpoint| items(&endpoint["addresses"])).collect())
+            .ok_or_else(|| Error::NoAddress(self.node.clone()))
+    }
+
+    async fn reconcile(&self, path: &str, found: Option<Value>, wanted: Value) -> Result<(), Error> {
+        if !found.is_some_and(|found| includes(&found, &wanted)) {
+            self.send(Method::PATCH, &format!("{path}?fieldManager=hibernald&force=true"), Some(wanted)).await?;
+        }
+        Ok(())
+    }
+
+    /// The object at `path`, or `None` if there is none.
+    pub(crate) async fn get(&self, path: &str) -> Result<Option<Value>, Error> {
+        self.send(Method::GET, path, None).await
+    }
+
+    async fn send(&self, method: Method, path: &str, applied: Option<Value>) -> Result<Option<Value>, Error> {
+        let failed = |source| Error::Kubernetes { request: format!("{method} {path}"), source: Box::new(source) };
+        let mut request = Request::builder().method(&method).uri(path);
+        if applied.is_some() {
+            request = request.header(http::header::CONTENT_TYPE, "application/apply-patch+yaml");
+        }
+        let body = applied.map(|object| object.to_string().into_bytes()).unwrap_or_default();
+        let request = request.body(body).map_err(|error| failed(kube::Error::HttpError(error)))?;
+        match self.client.request(request).await {
+            Ok(object) => Ok(Some(object)),
+            Err(kube::Error::Api(status)) if status.code == 404 && method != Method::PATCH => Ok(None),
+            Err(error) => Err(failed(error)),
+        }
+    }
+
+    fn api_service(&self, certificate_pem: &str) -> Value {
+        json!({
+            "apiVersion": "apiregistration.k8s.io/v1",
+            "kind": "APIService",
+            "metadata": {"name": format!("{VERSION}.{GROUP}"), "annotations": {NODE_ANNOTATION: self.node}},
+            "spec": {
+                "group": GROUP,
+                "version": VERSION,
+                // Below that of custom resources, so that theirs win where a short name is ambiguous.
+                "groupPriorityMinimum": 100,
+                "versionPriority": 100,
+                "service": {"namespace": NAMESPACE, "name": SERVICE, "port": 443},
+                "caBundle": base64::engine::general_purpose::STANDARD.encode(certificate_pem),
+            },
+        })
+    }
+}
+
+fn service() -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": SERVICE, "namespace": NAMESPACE},
+        "spec": {"ports": [{"name": "https", "port": 443, "protocol": "TCP"}]},
+    })
+}
+
+fn endpoint_slice(address: SocketAddr) -> Value {
+    json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {
+            "name": SERVICE,
+            "namespace": NAMESPACE,
+            "labels": {"kubernetes.io/service-name": SERVICE, "endpointslice.kubernetes.io/managed-by": "hibernald"},
+        },
+        "addressType": if address.is_ipv4() { "IPv4" } else { "IPv6" },
+        "endpoints": [{"addresses": [address.ip().to_string()], "conditions": {"ready": true}}],
+        "ports": [{"name": "https", "port": address.port(), "protocol": "TCP"}],
+    })
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn serving_node(api_service: &Value) -> Option<&str> {
+    api_service["metadata"]["annotations"][NODE_ANNOTATION].as_str()
+}
+
+fn is_available(api_service: &Value) -> bool {
+    items(&api_service["status"]["conditions"]).any(|found| found["type"] == "Available" && found["status"] == "True")
+}
+
+/// Whether `found` is `wanted` but for further fields, such as those that the API server fills in.
+fn includes(found: &Value, wanted: &Value) -> bool {
+    match (found, wanted) {
+        (Value::Object(_), Value::Object(wanted)) => wanted.iter().all(|(key, value)| includes(&found[key], value)),
+        (Value::Array(found), Value::Array(wanted)) => {
+            found.len() == wanted.len() && found.iter().zip(wanted).all(|(found, wanted)| includes(found, wanted))
+        }
+        _ => found == wanted,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn defaults_are_no_difference_but_an_added_endpoint_is() {
+        let wanted = endpoint_slice("192.0.2.1:7443".parse().unwrap());
+        let mut found = wanted.clone();
+        found["metadata"]["resourceVersion"] = "7".into();
+        found["endpoints"][0]["conditions"]["serving"] = true.into();
+        assert!(includes(&found, &wanted));
+        found["endpoints"].as_array_mut().unwrap().push(json!({"addresses": ["192.0.2.9"]}));
+        assert!(!includes(&found, &wanted));
+        assert!(!includes(&endpoint_slice("192.0.2.1:7444".parse().unwrap()), &wanted));
+    }
+
+    #[test]
+    fn addresses_that_kubernetes_refuses_are_not_routable() {
+        for address in ["127.0.0.1", "::1", "169.254.1.1", "fe80::1", "0.0.0.0", "224.0.0.1"] {
+            assert!(!is_routable(address.parse().unwrap()), "{address}");
+        }
+        assert!(is_routable("192.0.2.1".parse().unwrap()) && is_routable("fd00::1".parse().unwrap()));
+    }
+}

@@ -1,0 +1,136 @@
+//! Starts and stops the API, and keeps its registration and its idea of the front proxy up to date.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hibernal_delivery::Delivery;
+use kube::Client;
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::front_proxy::{CONFIG_MAP, FrontProxy, Identity, Settings};
+use crate::logs::Logs;
+use crate::registration::{self, Registration};
+use crate::routes::Routes;
+use crate::uploads::Uploads;
+use crate::{Error, Operators, listener};
+
+/// The first wait after a failure, and the least time between two checks that refused connections prompt.
+const PAUSE: Duration = Duration::from_secs(2);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
+const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Where and as whom to serve.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Where to listen. With an unspecified IP address, the API server is given the node's current one.
+    pub address: SocketAddr,
+    /// This node's name.
+    pub node: String,
+    /// How often to check the registration, the node's address, the front proxy's authority and the rights of
+    /// those who follow a log. A few reads now and then cost less memory than a watch on each would.
+    pub resync: Duration,
+}
+
+/// The running API.
+pub struct Server {
+    registration: Registration,
+    tasks: JoinSet<()>,
+}
+
+impl Server {
+    /// Opens the port, and registers the API in the background as soon as the API server answers.
+    pub async fn start(
+        config: Config,
+        client: Client,
+        operators: Arc<dyn Operators>,
+        delivery: Arc<Delivery>,
+    ) -> Result<Self, Error> {
+        let Config { address, node, resync } = config;
+        if !address.ip().is_unspecified() && !registration::is_routable(address.ip()) {
+            return Err(Error::Unroutable(address));
+        }
+        let socket = TcpListener::bind(address).await.map_err(|error| Error::Listen(address, error))?;
+        let listening = socket.local_addr().map_err(|error| Error::Listen(address, error))?;
+        let identity = Identity::generate(&registration::dns_name())?;
+
+        let registration = Registration { client: client.clone(), node };
+        let (front_proxy, trusted) = watch::channel(None);
+        let refused = Arc::new(Notify::new());
+        let (logs, uploads) = (Logs::new(client.clone(), resync), Uploads::new(delivery.clone()));
+        let routes = Arc::new(Routes { client, operators, delivery, logs, uploads });
+        let upkeep = Upkeep { registration: registration.clone(), identity, listening, front_proxy };
+
+        let mut tasks = JoinSet::new();
+        tasks.spawn(listener::serve(socket, trusted, refused.clone(), routes));
+        tasks.spawn(upkeep.run(resync, refused));
+        Ok(Self { registration, tasks })
+    }
+
+    /// Closes the port and withdraws the registration.
+    pub async fn stop(mut self) {
+        self.tasks.shutdown().await;
+        if let Err(error) = timeout(WITHDRAW_TIMEOUT, self.registration.withdraw()).await.unwrap_or(Err(Error::Timeout))
+        {
+            tracing::warn!("the management API stays registered: {error}");
+        }
+    }
+}
+
+/// For a daemon that does not serve the API: withdraws a registration that this node left when it was killed.
+pub async fn withdraw_leftovers(client: Client, node: String) {
+    let registration = Registration { client, node };
+    let mut pause = PAUSE;
+    loop {
+        match registration.withdraw().await {
+            Err(Error::Kubernetes { source, .. }) if !matches!(&*source, kube::Error::Api(status) if status.code == 403) =>
+            {
+                sleep(pause).await;
+                pause = (pause * 2).min(CHECK_TIMEOUT);
+            }
+            _ => return,
+        }
+    }
+}
+
+struct Upkeep {
+    registration: Registration,
+    identity: Identity,
+    listening: SocketAddr,
+    front_proxy: watch::Sender<Option<Arc<FrontProxy>>>,
+}
+
+impl Upkeep {
+    async fn run(self, resync: Duration, refused: Arc<Notify>) {
+        let mut reported = None;
+        let mut retry = PAUSE;
+        loop {
+            let outcome = timeout(CHECK_TIMEOUT, self.check()).await.unwrap_or(Err(Error::Timeout));
+            let wait = if outcome.is_ok() { resync } else { retry.min(resync) };
+            retry = if outcome.is_ok() { PAUSE } else { wait * 2 };
+            let outcome = outcome.map_err(|error| error.to_string());
+            if reported.as_ref() != Some(&outcome) {
+                match &outcome {
+                    Ok(address) => tracing::info!("the management API is registered at {address}"),
+                    Err(error) => tracing::warn!("the management API is not registered: {error}"),
+                }
+                reported = Some(outcome);
+            }
+            let prompted = async { tokio::join!(sleep(PAUSE), refused.notified()) };
+            let _ = timeout(wait, prompted).await;
+        }
+    }
+
+    async fn check(&self) -> Result<SocketAddr, Error> {
+        let config_map = self.registration.get(CONFIG_MAP).await?;
+        let settings = config_map.ok_or_else(|| Error::FrontProxy("it does not exist yet".into()))?;
+        let settings = Settings::parse(&settings["data"])?;
+        if self.front_proxy.borrow().as_ref().is_none_or(|current| current.settings != settings) {
+            self.front_proxy.send_replace(Some(Arc::new(FrontProxy::new(settings, &self.identity)?)));
+        }
+        self.registration.ensure(self.listening, &self.identity.pem()).await
+    }
+}
