@@ -1,12 +1,71 @@
 //! The Hibernal workstation CLI.
 
-use clap::Parser;
+mod bundle;
+mod keygen;
+mod publish;
+mod remote;
+mod terminal;
 
-/// Manage Hibernal devices.
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Sign and deliver WebAssembly operators, and manage the devices that run them
 #[derive(Parser)]
 #[command(name = "hibernal", version)]
-struct Cli {}
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    clusters: remote::Clusters,
+}
 
-fn main() {
-    Cli::parse();
+#[derive(Subcommand)]
+enum Command {
+    Keygen(keygen::Args),
+    Bundle(bundle::Args),
+    Publish(publish::Args),
+    #[command(flatten)]
+    Remote(remote::Command),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    if !error.is::<remote::Reported>() {
+        terminal::note(&format!("error: {}", terminal::explain(&error)));
+    }
+    ExitCode::FAILURE
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn run(Cli { command, clusters }: Cli) -> Result<()> {
+    hibernal_delivery::install_tls_provider();
+    match command {
+        Command::Keygen(args) => keygen::run(args),
+        Command::Bundle(args) => bundle::run(args),
+        Command::Publish(args) => publish::run(args).await,
+        Command::Remote(command) => remote::run(&clusters, command).await,
+        Command::Completions { shell } => {
+            // The generator panics if it cannot write, so it writes to memory.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "hibernal", &mut script);
+            terminal::print(String::from_utf8(script)?.trim_end())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_clash() {
+        Cli::command().debug_assert();
+    }
 }

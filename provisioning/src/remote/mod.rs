@@ -1,0 +1,49 @@
+//! The commands that manage devices. All of them go through the API server, as the kubeconfig's user.
+
+mod change;
+mod cluster;
+mod describe;
+mod device;
+mod list;
+mod logs;
+mod names;
+mod output;
+mod push;
+mod redact;
+mod rollout;
+mod support;
+mod upload;
+
+pub use cluster::Clusters;
+pub use output::Reported;
+
+/// A command that needs a kubeconfig.
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Push(push::Args),
+    #[command(visible_alias = "get")]
+    Ls(list::LsArgs),
+    Top(list::TopArgs),
+    Logs(logs::Args),
+    Describe(describe::Args),
+    Restart(change::RestartArgs),
+    Rollback(change::RollbackArgs),
+    #[command(visible_alias = "delete")]
+    Rm(change::RmArgs),
+    SupportBundle(support::Args),
+}
+
+/// Runs `command` on `clusters`.
+pub async fn run(clusters: &Clusters, command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Push(args) => push::run(clusters, args).await,
+        Command::Ls(args) => list::ls(clusters, args).await,
+        Command::Top(args) => list::top(clusters, args).await,
+        Command::Logs(args) => logs::run(clusters, args).await,
+        Command::Describe(args) => describe::run(clusters, args).await,
+        Command::Restart(args) => change::restart(clusters, args).await,
+        Command::Rollback(args) => change::rollback(clusters, args).await,
+        Command::Rm(args) => change::rm(clusters, args).await,
+        Command::SupportBundle(args) => support::run(clusters, args).await,
+    }
+}

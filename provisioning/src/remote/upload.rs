@@ -1,0 +1,154 @@
+//! Sends a file to a device in chunks, across a link that may be slow or may drop.
+
+use std::io::SeekFrom;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use hibernal_api::manage::{Content, Object, UploadRequest, UploadStatus};
+use hibernal_bundle::Digest;
+use http::Method;
+use indicatif::ProgressBar;
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
+
+use super::cluster::Cluster;
+use super::device::{DeviceError, Patience};
+use crate::terminal::{self, explain};
+
+const FIRST_CHUNK: u64 = 256 << 10;
+const SMALLEST_CHUNK: u64 = 16 << 10;
+const LARGEST_CHUNK: u64 = 8 << 20;
+/// Chunks are sized to take about this long, far below the 60 s after which the API server ends a request.
+const CHUNK_TIME: Duration = Duration::from_secs(2);
+/// How often to begin anew with a daemon that has forgotten the upload.
+const MAX_FRESH_STARTS: u32 = 3;
+
+/// A file to upload.
+pub struct Source {
+    /// Where it is.
+    pub path: PathBuf,
+    /// What it is.
+    pub content: Content,
+    /// Its digest.
+    pub digest: Digest,
+    /// Its length.
+    pub size: u64,
+}
+
+/// Uploads `source` and follows the device's work on it to the end. `apply` is called when the device is ready for
+/// a bundle's manifests. Returns whether the device changed.
+pub async fn upload(cluster: &Cluster, source: &Source, apply: impl AsyncFn() -> Result<()>) -> Result<bool> {
+    let mut upload = Upload { cluster, source, chunk: FIRST_CHUNK, fresh_starts: 0, shown: None };
+    let mut status = upload.begin().await?;
+    let mut patience = Patience::new();
+    let mut applied: Option<Result<()>> = None;
+    loop {
+        upload.show(&status);
+        let mut answer = match status {
+            UploadStatus::Receiving { offset } => {
+                applied = None;
+                upload.send_chunk(offset).await?
+            }
+            UploadStatus::Verifying | UploadStatus::Installing => {
+                patience.poll().await;
+                upload.look_up().await
+            }
+            UploadStatus::AwaitingManifests => {
+                if applied.is_none() {
+                    applied = Some(apply().await);
+                }
+                // Also after a failure: the device then sees what is missing, and puts the old version back.
+                upload.ask(Method::POST, "/finish", Vec::new()).await
+            }
+            UploadStatus::Done { changed } => return Ok(changed),
+            UploadStatus::Failed { message } => match applied {
+                Some(Err(error)) => bail!("{}; {message}", explain(&error)),
+                _ => bail!(message),
+            },
+        };
+        let next = loop {
+            answer = match answer {
+                Ok(next) => break next,
+                Err(DeviceError::NotFound(_)) if upload.fresh_starts < MAX_FRESH_STARTS => {
+                    upload.fresh_starts += 1;
+                    upload.begin().await
+                }
+                Err(error) => {
+                    patience.outlast(error).await.context("the push was cut off; run it again to resume")?;
+                    upload.look_up().await
+                }
+            };
+        };
+        if next != status {
+            patience.renew();
+        } else if matches!(next, UploadStatus::Receiving { .. }) {
+            patience.outlast(DeviceError::Link(anyhow!("no data reaches the device"))).await?;
+        }
+        status = next;
+    }
+}
+
+struct Upload<'a> {
+    cluster: &'a Cluster,
+    source: &'a Source,
+    /// The size of the next chunk.
+    chunk: u64,
+    fresh_starts: u32,
+    /// What the terminal says is going on.
+    shown: Option<(&'static str, ProgressBar)>,
+}
+
+type Answer = Result<UploadStatus, DeviceError>;
+
+impl Upload<'_> {
+    async fn begin(&self) -> Answer {
+        let Source { content, digest, size, .. } = *self.source;
+        let request = UploadRequest { content, digest: digest.to_string(), size };
+        let body = serde_json::to_vec(&request).expect("the request is plain data");
+        let path = format!("/namespaces/{}/uploads", self.cluster.namespace);
+        Ok(self.cluster.ask::<Object<_>>(Method::POST, &path, body).await?.status)
+    }
+
+    async fn look_up(&self) -> Answer {
+        self.ask(Method::GET, "", Vec::new()).await
+    }
+
+    async fn ask(&self, method: Method, suffix: &str, body: Vec<u8>) -> Answer {
+        let path = format!("/namespaces/{}/uploads/{}{suffix}", self.cluster.namespace, self.source.digest.hex());
+        Ok(self.cluster.ask::<Object<_>>(method, &path, body).await?.status)
+    }
+
+    /// The outer error is the file's, and the inner the device's.
+    async fn send_chunk(&mut self, offset: u64) -> Result<Answer> {
+        let mut bytes = vec![0; self.chunk.min(self.source.size.saturating_sub(offset)) as usize];
+        let read = async {
+            let mut file = tokio::fs::File::open(&self.source.path).await?;
+            file.seek(SeekFrom::Start(offset)).await?;
+            file.read_exact(&mut bytes).await
+        };
+        read.await.with_context(|| format!("cannot read {}", self.source.path.display()))?;
+
+        let started = Instant::now();
+        let answer = self.ask(Method::PATCH, &format!("?offset={offset}"), bytes).await;
+        let quick = answer.is_ok() && started.elapsed() < CHUNK_TIME;
+        self.chunk = if quick { self.chunk * 2 } else { self.chunk / 2 }.clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
+        Ok(answer)
+    }
+
+    fn show(&mut self, status: &UploadStatus) {
+        let (doing, offset) = match *status {
+            UploadStatus::Receiving { offset } => ("uploading", Some(offset)),
+            UploadStatus::Verifying => ("verifying", None),
+            UploadStatus::AwaitingManifests => ("applying manifests", None),
+            UploadStatus::Installing => ("waiting for operators", None),
+            UploadStatus::Done { .. } | UploadStatus::Failed { .. } => return,
+        };
+        self.shown.take_if(|(shown, _)| *shown != doing);
+        let (_, bar) = self.shown.get_or_insert_with(|| {
+            let label = self.cluster.label(doing);
+            let bar = |_| terminal::progress_bar(&label, self.source.size);
+            (doing, offset.map_or_else(|| terminal::spinner(&label), bar))
+        });
+        bar.set_position(offset.unwrap_or(0));
+    }
+}
