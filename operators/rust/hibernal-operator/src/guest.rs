@@ -1,14 +1,17 @@
 //! The client of a guest, which speaks plain HTTP to its gateway.
 
 use std::error::Error;
-use std::{env, fs};
+use std::net::{IpAddr, SocketAddr};
+use std::{env, fs, io};
 
+use http::Uri;
 use hyper_util::client::legacy;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use kube::client::retry::RetryPolicy;
 use kube::client::{Body, ConfigExt};
 use kube::config::Kubeconfig;
 use kube::{Client, Config};
+use tokio::net::TcpStream;
 use tower::retry::RetryLayer;
 use tower::{BoxError, ServiceBuilder};
 
@@ -28,7 +31,7 @@ pub fn client(config: Config) -> Result<Client, Box<kube::Error>> {
     let http = legacy::Client::builder(TokioExecutor::new())
         .pool_idle_timeout(None)
         .pool_max_idle_per_host(1)
-        .build_http::<Body>();
+        .build::<_, Body>(tower::service_fn(|uri| Box::pin(connect(uri))));
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
@@ -36,4 +39,11 @@ pub fn client(config: Config) -> Result<Client, Box<kube::Error>> {
         .map_err(BoxError::from)
         .service(http);
     Ok(Client::new(service, config.default_namespace))
+}
+
+/// hyper's own connector calls `fcntl` on its socket, which the WASI libc of Rust 1.95 does not support.
+async fn connect(uri: Uri) -> io::Result<TokioIo<TcpStream>> {
+    let ip = uri.host().and_then(|host| host.trim_matches(['[', ']']).parse::<IpAddr>().ok());
+    let ip = ip.ok_or_else(|| io::Error::other(format!("{uri} does not name an IP address")))?;
+    Ok(TokioIo::new(TcpStream::connect(SocketAddr::new(ip, uri.port_u16().unwrap_or(80))).await?))
 }
