@@ -41,19 +41,23 @@ impl Guest {
         !self.unread.is_empty() || poll_fn(|cx| self.poll_read_ahead(cx)).await
     }
 
-    /// Waits until the guest closes the connection, or sends more ahead of its turn than is kept. Cancel-safe.
-    pub(crate) async fn gone(&mut self) {
+    /// Keeps the next requests until the guest closes the connection, or sends more of them than is kept.
+    async fn read_ahead(&mut self) {
         while self.unread.len() <= MAX_HEAD_BYTES && poll_fn(|cx| self.poll_read_ahead(cx)).await {}
+    }
+
+    /// Discards what the guest sends until it closes the connection.
+    async fn drain(&mut self) {
+        while poll_fn(|cx| self.poll_read_ahead(cx)).await {
+            self.unread = Bytes::new();
+            tokio::task::consume_budget().await;
+        }
     }
 
     /// Ends the connection, but lets a guest that is still sending finish, so that it gets to read its answer.
     pub(crate) async fn close(&mut self) {
         if self.io.shutdown().await.is_ok() {
-            self.unread = Bytes::new();
-            while poll_fn(|cx| self.poll_read_ahead(cx)).await {
-                self.unread = Bytes::new();
-                tokio::task::consume_budget().await;
-            }
+            self.drain().await;
         }
     }
 
@@ -106,7 +110,7 @@ enum Framing {
 
 /// One answer on its way to the guest. Every write is reported first.
 pub(crate) struct Reply<'a> {
-    pub(crate) guest: &'a mut Guest,
+    guest: &'a mut Guest,
     session: &'a Session,
     manner: Manner,
     framing: Framing,
@@ -117,6 +121,17 @@ pub(crate) struct Reply<'a> {
 impl<'a> Reply<'a> {
     pub(crate) fn new(guest: &'a mut Guest, session: &'a Session, manner: Manner) -> Self {
         Self { guest, session, manner, framing: Framing::NoBody, queued: Vec::new() }
+    }
+
+    /// Waits until the guest no longer wants this answer. Cancel-safe.
+    pub(crate) async fn abandoned(&mut self) -> io::Error {
+        // An early answer may overlap the rest of its request's body, and then is the connection's last.
+        if self.manner.keep_alive {
+            self.guest.read_ahead().await
+        } else {
+            self.guest.drain().await
+        }
+        io::ErrorKind::ConnectionAborted.into()
     }
 
     pub(crate) fn queue_head(&mut self, code: StatusCode, headers: &HeaderMap) -> io::Result<()> {

@@ -90,7 +90,7 @@ pub(crate) async fn relay(mut reply: Reply<'_>, answer: Answer, activity: Activi
                 tokio::select! {
                     biased;
                     next = body.next() => next,
-                    () = reply.guest.gone() => return Err(io::ErrorKind::ConnectionAborted.into()),
+                    error = reply.abandoned() => return Err(error),
                 }
             }
         };

@@ -4,7 +4,7 @@ use std::{mem, pin::Pin, time::Duration};
 
 use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
-use http::{Response, StatusCode, header};
+use http::{Response, StatusCode};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::{
@@ -12,6 +12,7 @@ use super::{
     frames::{Framer, Piece},
     position::Position,
     query::Query,
+    retry::Retry,
 };
 use crate::{
     Activity,
@@ -26,9 +27,6 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(2);
 /// A leg that lasted this long was healthy, and the next follows at once.
 const HEALTHY_AFTER: Duration = Duration::from_secs(1);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub(super) enum Item {
     /// Bytes that the guest must get now.
@@ -43,7 +41,7 @@ pub(super) struct Feed<'a> {
     query: Query,
     encoding: Option<Encoding>,
     position: Position,
-    backoff: Backoff,
+    retry: Retry,
     state: State<'a>,
 }
 
@@ -57,7 +55,7 @@ enum State<'a> {
 ///
 /// A renewal waits out an outage, up to the guest's timeout: told of it, the guest would wake up to retry.
 pub(super) async fn first_leg(session: &Session, query: &Query) -> Answer {
-    let mut backoff = Backoff::default();
+    let mut retry = Retry::default();
     let mut bookmarks = true;
     loop {
         let answer = open(session, query.first_leg(session.timing(), bookmarks)).await;
@@ -67,8 +65,8 @@ pub(super) async fn first_leg(session: &Session, query: &Query) -> Answer {
             bookmarks = false;
             continue;
         }
-        let Some(least) = retry_after(&answer).filter(|_| query.activity() == Activity::Upkeep) else { return answer };
-        let pause = backoff.next(least);
+        let is_renewal = query.activity() == Activity::Upkeep;
+        let Some(pause) = retry.after_answer(&answer).filter(|_| is_renewal) else { return answer };
         if query.deadline.is_some_and(|deadline| Instant::now() + pause >= deadline) {
             return answer;
         }
@@ -81,26 +79,12 @@ fn open(session: &Session, head: Head) -> BoxFuture<'_, Answer> {
     async move { session.send(&head, &mut Upload::default()).await }.boxed()
 }
 
-/// The least time to wait before trying again, if the answer is a passing failure.
-fn retry_after(answer: &Answer) -> Option<Duration> {
-    let (code, asked) = match answer {
-        Ok(response) => (response.status(), response.headers().get(header::RETRY_AFTER)),
-        Err(status) => (status.code, None),
-    };
-    let seconds = asked.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0);
-    is_passing(code.as_u16()).then(|| Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
-}
-
-fn is_passing(code: u16) -> bool {
-    matches!(code, 429 | 502 | 503)
-}
-
 impl<'a> Feed<'a> {
     pub(super) fn new(session: &'a Session, query: Query, first: Response<Download>) -> Self {
         let encoding = Encoding::of(&first);
         let position = if encoding.is_some() { query.start.clone() } else { Position::Unknown };
         let state = State::Open(Leg::new(session, first.into_body(), encoding));
-        Self { session, query, encoding, position, backoff: Backoff::default(), state }
+        Self { session, query, encoding, position, retry: Retry::default(), state }
     }
 
     pub(super) fn query(&self) -> &Query {
@@ -158,8 +142,7 @@ impl<'a> Feed<'a> {
 
     fn on_answer(&mut self, answer: Answer) {
         self.state = State::Ended;
-        if let Some(least) = retry_after(&answer) {
-            let pause = self.backoff.next(least);
+        if let Some(pause) = self.retry.after_answer(&answer) {
             self.resume(pause);
         } else if let Ok(response) = answer
             && response.status() == StatusCode::OK
@@ -178,8 +161,7 @@ impl<'a> Feed<'a> {
             Event::Bookmark { .. } if !self.query.wants_bookmarks => return None,
             Event::Bookmark { ends_list: false, .. } if !was_listing => return Some(Item::Bookmark(frame)),
             Event::Error { code } => {
-                let pause = self.backoff.next(Duration::ZERO);
-                if is_passing(code) && self.resume(pause) {
+                if self.retry.after_code(code).is_some_and(|pause| self.resume(pause)) {
                     return None;
                 }
                 self.state = State::Ended;
@@ -191,9 +173,9 @@ impl<'a> Feed<'a> {
 
     fn on_leg_end(&mut self, was_healthy: bool) -> Option<Item> {
         if was_healthy {
-            self.backoff = Backoff::default();
+            self.retry = Retry::default();
         }
-        let pause = if was_healthy { Duration::ZERO } else { self.backoff.next(Duration::ZERO) };
+        let pause = if was_healthy { Duration::ZERO } else { self.retry.pause() };
         if self.resume(pause) {
             return None;
         }
@@ -238,18 +220,5 @@ impl Leg {
                 },
             };
         }
-    }
-}
-
-/// Pauses that double, with jitter so that a thousand watches do not return in step.
-#[derive(Default)]
-struct Backoff {
-    ceiling: Duration,
-}
-
-impl Backoff {
-    fn next(&mut self, least: Duration) -> Duration {
-        self.ceiling = (self.ceiling * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        least + self.ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 }

@@ -9,6 +9,7 @@ mod frames;
 mod position;
 mod protobuf;
 mod query;
+mod retry;
 #[cfg(test)]
 mod tests;
 
@@ -43,7 +44,7 @@ async fn begin<'a>(
     let activity = query.activity();
     let answer = tokio::select! {
         answer = feed::first_leg(session, &query) => answer,
-        () = reply.guest.gone() => return Err(io::ErrorKind::ConnectionAborted.into()),
+        error = reply.abandoned() => return Err(error),
     };
     match answer {
         Ok(mut response) if response.status() == StatusCode::OK => {
@@ -66,7 +67,7 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
     loop {
         let item = tokio::select! {
             biased;
-            () = reply.guest.gone() => return Err(io::ErrorKind::ConnectionAborted.into()),
+            error = reply.abandoned() => return Err(error),
             () = &mut deadline => break,
             () = session.awake(), if bookmark.is_some() => None,
             item = feed.next() => Some(item),
