@@ -1,0 +1,10 @@
+//! The gateway against a real API server, behind a relay that can cut and stall its connections.
+
+mod equivalence;
+mod identity;
+mod outages;
+mod requests;
+mod scale;
+mod sleep;
+mod support;
+mod watches;
