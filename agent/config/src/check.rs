@@ -1,0 +1,187 @@
+//! The rules that the file's types do not express.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+
+use crate::pki::pem_body;
+use crate::{API_PORT, AUTHORITIES, Config, Network, Role, SERVICE_KEY, Seed, WireGuard};
+
+/// The longest list.
+const ITEMS: usize = 64;
+/// The start of 2100. A clock that is set past it by mistake could never be set back.
+const LATEST_TIME: u64 = 4_102_444_800;
+/// k3s's networks for Pods and for Services.
+const CLUSTER_NETWORKS: [IpNet; 2] = [
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 42, 0, 0)), 16),
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 43, 0, 0)), 16),
+];
+
+type Checked = Result<(), String>;
+
+macro_rules! require {
+    ($holds:expr, $($problem:tt)+) => {
+        if !$holds {
+            return Err(format!($($problem)+));
+        }
+    };
+}
+
+impl Config {
+    /// Names the first field that breaks a rule, and the rule.
+    pub fn check(&self) -> Checked {
+        let name = &self.name;
+        require!(
+            is_label(name) && !name.contains(char::is_uppercase) && name != "localhost" && !is_number(name),
+            "name: {name:?} cannot be a host name; use up to 63 lower-case letters, digits and inner hyphens"
+        );
+        self.check_role()?;
+        self.network.check()?;
+        check_hosts("tlsNames", &self.tls_names)?;
+        check_length("trustedKeys", &self.trusted_keys)?;
+        self.wireguard.iter().try_for_each(WireGuard::check)?;
+        self.seed.iter().try_for_each(|seed| seed.check(self.join.is_some()))
+    }
+
+    /// The host in `join`, without brackets.
+    pub fn join_host(&self) -> Option<&str> {
+        host_of(self.join.as_ref()?.strip_prefix("https://")?)
+    }
+
+    fn check_role(&self) -> Checked {
+        let example = format!("https://192.168.1.10:{API_PORT}");
+        match &self.join {
+            Some(url) => {
+                require!(self.join_host().is_some(), "join: {url:?} is not a server's URL, such as {example}");
+                require!(self.role != Role::Single, "join: a single server joins nothing; set role to agent or server");
+            }
+            None => require!(self.role != Role::Agent, "join: an agent needs its server's URL, such as {example}"),
+        }
+        require!(
+            self.role != Role::Server || self.network.address.is_some(),
+            "network.address: etcd needs a fixed address; set one, or use role single for a cluster with one server"
+        );
+        Ok(())
+    }
+}
+
+impl Network {
+    fn check(&self) -> Checked {
+        if let Some(name) = &self.interface {
+            let plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
+            require!(plain && (1..16).contains(&name.len()), "network.interface: {name:?} is not a name such as eth0");
+        }
+        self.address.iter().try_for_each(|address| check_address("network.address", address))?;
+        match (self.address, self.gateway) {
+            (None, Some(_)) => return Err("network.gateway: set network.address too, or leave both to DHCP".into()),
+            (Some(address), Some(gateway)) => {
+                let link_local = matches!(gateway, IpAddr::V6(gateway) if gateway.is_unicast_link_local());
+                require!(
+                    (address.contains(&gateway) || link_local) && gateway != address.addr(),
+                    "network.gateway: {gateway} is not another host in {}",
+                    address.trunc()
+                );
+            }
+            (_, None) => {}
+        }
+        check_length("network.dns", &self.dns)?;
+        check_hosts("network.ntp", &self.ntp)
+    }
+}
+
+impl WireGuard {
+    fn check(&self) -> Checked {
+        check_address("wireguard.address", &self.address)?;
+        let (endpoint, allowed) = (&self.peer.endpoint, &self.peer.allowed_ips);
+        require!(
+            host_of(endpoint).is_some(),
+            "wireguard.peer.endpoint: {endpoint:?} is not a host and a port, such as vpn.example.com:51820"
+        );
+        require!(self.peer.keepalive > 0, "wireguard.peer.keepalive: with 0 the device would never open the tunnel");
+        check_length("wireguard.peer.allowedIPs", allowed)?;
+        require!(
+            allowed.iter().all(|network| network.prefix_len() > 0),
+            "wireguard.peer.allowedIPs: the tunnel cannot be the default route; list the networks that reach the device"
+        );
+        require!(
+            allowed.iter().any(|network| *network != IpNet::from(self.address.addr())),
+            "wireguard.peer.allowedIPs: list the networks that reach the device, or widen wireguard.address's prefix"
+        );
+        Ok(())
+    }
+}
+
+impl Seed {
+    fn check(&self, joins: bool) -> Checked {
+        const ADVICE: &str = "make the file again with `hibernal configure`";
+        require!(self.time < LATEST_TIME, "seed.time: {} is after the year 2100; {ADVICE}", self.time);
+        for token in std::iter::once(&self.token).chain(&self.agent_token) {
+            let plain = token.bytes().all(|c| c.is_ascii_alphanumeric() || b":.".contains(&c)) && !token.ends_with(':');
+            require!(plain && (16..=256).contains(&token.len()), "seed: a token is damaged; {ADVICE}");
+        }
+        if joins {
+            require!(self.tls.is_empty(), "seed.tls: a device that joins gets these from its server; {ADVICE}");
+            return Ok(());
+        }
+        let pairs = AUTHORITIES.iter().flat_map(|name| [format!("{name}.crt"), format!("{name}.key")]);
+        let expected: Vec<_> = pairs.chain([SERVICE_KEY.into()]).collect();
+        for path in &expected {
+            let whole = self.tls.get(path).and_then(|text| pem_body(text)).is_some();
+            require!(whole, "seed.tls: {path} is missing or damaged; {ADVICE}");
+        }
+        require!(self.tls.len() == expected.len(), "seed.tls: it has a file that k3s does not read; {ADVICE}");
+        Ok(())
+    }
+}
+
+fn check_length<T>(field: &str, list: &[T]) -> Checked {
+    require!(list.len() <= ITEMS, "{field}: {} entries are too many: the limit is {ITEMS}", list.len());
+    Ok(())
+}
+
+fn check_hosts(field: &str, hosts: &[String]) -> Checked {
+    check_length(field, hosts)?;
+    for host in hosts {
+        require!(is_host(host), "{field}: {host:?} is not a host name or an IP address");
+    }
+    Ok(())
+}
+
+fn check_address(field: &str, network: &IpNet) -> Checked {
+    let address = network.addr();
+    let has_edges = address.is_ipv4() && network.prefix_len() < 31;
+    let edge = has_edges && [network.network(), network.broadcast()].contains(&address);
+    let special = address.is_loopback() || address.is_multicast() || address.is_unspecified();
+    require!(
+        !edge && !special && network.prefix_len() > 0,
+        "{field}: {network} is not an address that a host can have"
+    );
+    for taken in CLUSTER_NETWORKS {
+        require!(!taken.contains(&address), "{field}: k3s uses {taken} inside the cluster; choose another network");
+    }
+    Ok(())
+}
+
+/// The host in `HOST:PORT` or `[IPV6]:PORT`.
+fn host_of(endpoint: &str) -> Option<&str> {
+    let (host, port) = endpoint.rsplit_once(':')?;
+    port.parse::<u16>().ok().filter(|number| *number > 0 && is_number(port))?;
+    match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(address) => address.parse::<Ipv6Addr>().is_ok().then_some(address),
+        None => (is_host(host) && !host.contains(':')).then_some(host),
+    }
+}
+
+fn is_host(text: &str) -> bool {
+    let is_name = text.len() <= 253 && text.split('.').all(is_label) && !text.rsplit('.').next().is_some_and(is_number);
+    is_name || text.parse::<IpAddr>().is_ok()
+}
+
+fn is_label(text: &str) -> bool {
+    let plain = text.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
+    plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text
+}
+
+fn is_number(text: &str) -> bool {
+    text.bytes().all(|c| c.is_ascii_digit())
+}

@@ -1,0 +1,86 @@
+//! Keys, as the file spells them.
+
+use std::fmt;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hibernal_bundle::PublicKey;
+
+use crate::Error;
+use crate::pki::random_bytes;
+use crate::scalar::Scalar;
+
+const BEGIN: &str = "-----BEGIN PUBLIC KEY-----";
+const END: &str = "-----END PUBLIC KEY-----";
+/// How the base64 of every Ed25519 public key starts.
+const ED25519: &str = "MCowBQYDK2VwAyEA";
+
+/// A WireGuard key. It displays in base64, as `wg` prints it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Key(pub [u8; 32]);
+
+/// A public key that signs bundles. It displays as the middle line of its `.pub` file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TrustedKey(String);
+
+fn decode_32_bytes(text: &str) -> Option<[u8; 32]> {
+    BASE64_STANDARD.decode(text).ok()?.try_into().ok()
+}
+
+impl Key {
+    /// Makes a private key.
+    pub fn generate() -> Result<Self, Error> {
+        random_bytes().map(Self)
+    }
+}
+
+impl Scalar for Key {
+    fn parse(text: &str) -> Result<Self, String> {
+        let problem = "this is not a WireGuard key, which has 44 characters and ends in =";
+        decode_32_bytes(text).map(Self).ok_or_else(|| problem.into())
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&BASE64_STANDARD.encode(self.0))
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+impl TrustedKey {
+    /// The text of a `.pub` file.
+    pub fn to_pem(&self) -> String {
+        format!("{BEGIN}\n{}\n{END}\n", self.0)
+    }
+}
+
+impl From<PublicKey> for TrustedKey {
+    fn from(key: PublicKey) -> Self {
+        Self::parse(&key.to_pem()).expect("a .pub file holds a public key")
+    }
+}
+
+impl Scalar for TrustedKey {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.contains("PRIVATE KEY") {
+            return Err("this is a private key; keep it secret, and give the text of the .pub file".into());
+        }
+        let body: String = text.replace(BEGIN, "").replace(END, "").split_whitespace().collect();
+        match body.strip_prefix(ED25519).and_then(decode_32_bytes) {
+            Some(_) => Ok(Self(body)),
+            None => Err(format!("this is not a public key; give the line of a .pub file that starts with {ED25519}")),
+        }
+    }
+}
+
+impl fmt::Display for TrustedKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,39 @@
+//! One device's configuration: the file that `hibernal flash` puts on the boot partition and first boot consumes.
+//!
+//! The boot partition (format 1) holds:
+//!
+//! ```text
+//! hibernal.yaml        a `Config`: the settings that a person writes, then the `seed` that the CLI generates
+//! bundles/*.hib        the first bundles
+//! hibernal-error.txt   written by the device, when it cannot use the configuration
+//! ```
+//!
+//! Every string in a [`Config`] that [`Config::read`] returns is safe to write unquoted into a systemd or k3s file.
+//! No error shows a secret.
+
+mod check;
+mod file;
+mod keys;
+mod model;
+mod pki;
+mod scalar;
+
+pub use file::{Error, find};
+pub use keys::{Key, TrustedKey};
+pub use model::{Config, DiskClass, Network, Peer, Role, Seed, WireGuard};
+pub use pki::{Authority, Identity};
+
+/// The format that this crate reads and writes.
+pub const FORMAT: u32 = 1;
+/// The configuration's name on the boot partition.
+pub const FILE: &str = "hibernal.yaml";
+/// Where the device explains why it refused the configuration.
+pub const ERROR_FILE: &str = "hibernal-error.txt";
+/// The boot partition's folder of first bundles.
+pub const BUNDLES_DIR: &str = "bundles";
+/// The API server's port.
+pub const API_PORT: u16 = 6443;
+/// The authorities that k3s adopts from `server/tls`, where each is a `.crt` and a `.key` file.
+pub const AUTHORITIES: [&str; 5] = ["server-ca", "client-ca", "request-header-ca", "etcd/peer-ca", "etcd/server-ca"];
+/// The file in `server/tls` whose key signs ServiceAccount tokens.
+pub const SERVICE_KEY: &str = "service.key";
