@@ -102,6 +102,7 @@ async fn origin(cluster: &ControlPlane) -> Result<Origin> {
     let kibibytes = value_in("meminfo", "MemTotal").and_then(|total| total.strip_suffix(" kB")?.parse::<f64>().ok());
     let mut describe = Command::new("git");
     describe.arg("-C").arg(repository()).args(["describe", "--always", "--dirty"]);
+    let version = cluster.client().apiserver_version().await?.git_version;
     Ok(Origin {
         date: jiff::Timestamp::now().strftime("%F").to_string(),
         commit: output(describe).await.map_or_else(|_| "unknown".into(), |commit| commit.trim().into()),
@@ -112,6 +113,6 @@ async fn origin(cluster: &ControlPlane) -> Result<Origin> {
             kibibytes.context("/proc/meminfo has no total")? / f64::from(1 << 20),
             rustix::system::uname().release().to_string_lossy(),
         ),
-        control_plane: format!("{} {}", cluster.kind(), cluster.client().apiserver_version().await?.git_version),
+        control_plane: format!("Kubernetes {version}, as {}", cluster.kind()),
     })
 }

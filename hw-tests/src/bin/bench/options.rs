@@ -125,7 +125,7 @@ impl Plan {
             (Scenario::Go, false) => &[1, 5],
             (Scenario::Go, true) => &[1, 3],
             (Scenario::Scale, false) => &[250, 500, 1000],
-            (Scenario::Scale, true) => &[25, 50],
+            (Scenario::Scale, true) => &[25, 50, 100],
         }
     }
 

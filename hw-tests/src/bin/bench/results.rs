@@ -165,13 +165,14 @@ pub struct Memory {
     pub cgroup: Option<f64>,
 }
 
-/// The times that changes took to go round a ring, each divided by the number of operators.
+/// The times that changes took to go round a ring, each divided by its hops.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Latency(Vec<f64>);
 
 impl Latency {
-    /// Adds a change that took `lap` to pass `hops` operators.
-    pub fn add(&mut self, lap: Duration, hops: usize) {
+    /// Adds a change that took `lap` to pass `operators`. The benchmark's own write and watch are one more hop.
+    pub fn add(&mut self, lap: Duration, operators: usize) {
+        let hops = operators + 1;
         self.0.push((lap.as_secs_f64() * 1e6 / hops as f64).round() / 1e3);
     }
 
@@ -211,7 +212,7 @@ mod tests {
     fn the_median_is_per_hop() {
         let mut latency = Latency::default();
         for (lap, median) in [(90, 9.0), (10, 5.0), (20, 2.0)] {
-            latency.add(Duration::from_millis(lap), 10);
+            latency.add(Duration::from_millis(lap), 9);
             assert_eq!(latency.median(), median);
         }
     }

@@ -16,6 +16,9 @@ use crate::results::Memory;
 /// Bytes in a MiB.
 pub const MIB: f64 = (1 << 20) as f64;
 
+/// The entry of a [`profile`] for the daemon's own executable.
+pub const PROGRAM: &str = "program";
+
 /// The memory of `processes` and all their descendants.
 pub fn memory(processes: &[u32], cgroup: Option<&Cgroup>) -> Result<Memory> {
     let mut memory = Memory { cgroup: cgroup.map(Cgroup::usage).transpose()?, ..Memory::default() };
@@ -64,7 +67,7 @@ fn sum_mappings(smaps: &str, data_dir: &Path) -> BTreeMap<String, f64> {
                     format!("data: {}", inside.iter().next().unwrap_or_default().display())
                 }
                 Some((_, Ok(_))) => "data".into(),
-                Some((file, _)) if file.ends_with("hibernald") => "program".into(),
+                Some((file, _)) if file.ends_with("hibernald") => PROGRAM.into(),
                 Some(_) => "other files".into(),
             };
         }

@@ -2,9 +2,10 @@
 
 use super::{largest_heap_ring, markdown};
 use crate::results::{Comparison, IdleHour, Latency, Results, Row};
+use crate::usage::PROGRAM;
 
-/// How far the start-up time per operator may rise from the smallest run to the largest, and still count as linear.
-const LINEAR_TOLERANCE: f64 = 1.25;
+/// How far the time that one more operator adds may rise and still count as linear. Quadratic growth would double it.
+const LINEAR_TOLERANCE: f64 = 1.5;
 
 /// A measurement, judged.
 struct Finding {
@@ -27,7 +28,7 @@ const TARGETS: [(&str, &str, Judge); 12] = [
         hop(all, |ring| &ring.hosted.waking_warm, 2.0)
     }),
     ("1,000 idle operators on 10 modules", "at most 128 MiB PSS", idle_scale),
-    ("Their start-up time", "linear: at most 1.25 times the smallest run's time per operator", start_up),
+    ("Their start-up time", "linear: the time per added operator rises at most 1.5 times", start_up),
     ("Idle hour, time swapped", "at least 95% for each", |all| idle_hour(all, swapped_share)),
     ("Idle hour, CPU and disk", "under 0.5% of a core; at most 32 MiB written", |all| idle_hour(all, idle_cost)),
     ("Idle hour, datastore", "no writes caused by swapping", |all| idle_hour(all, datastore_writes)),
@@ -73,14 +74,26 @@ fn squeeze(results: &Results) -> Option<Finding> {
     })
 }
 
+/// How much the idle PSS grows from one host to another, per `added` unit: in all, and without the daemon's own code.
+///
+/// The second is judged. How much of that code is mapped in varies by megabytes between runs, whatever the guests are.
+fn growth(from: &Row<Comparison>, to: &Row<Comparison>, added: usize) -> (f64, f64) {
+    let pss = |row: &Row<Comparison>| row.figures.hosted.idle.pss;
+    let program = |row: &Row<Comparison>| row.figures.hosted.idle_profile.get(PROGRAM).copied().unwrap_or(0.0);
+    let total = pss(to) - pss(from);
+    (total / added as f64, (total - (program(to) - program(from))) / added as f64)
+}
+
 fn more_go(results: &Results, shared: bool) -> Option<Finding> {
     let one = results.go.iter().find(|row| row.shape.operators == 1)?;
     let more = results.go.iter().rfind(|row| row.shape.operators > 1 && (row.shape.modules == 1) == shared)?;
-    let operators = more.shape.operators as f64;
-    let each = (more.figures.hosted.idle.pss - one.figures.hosted.idle.pss) / (operators - 1.0);
-    let native = more.figures.native_go.as_ref()?.idle.pss / operators;
+    let operators = more.shape.operators;
+    let (total, each) = growth(one, more, operators - 1);
+    let native = more.figures.native_go.as_ref()?.idle.pss / operators as f64;
     Some(Finding {
-        text: format!("{each:.2} MiB, from 1 to {operators} operators; a process has {native:.1} MiB"),
+        text: format!(
+            "{each:.2} MiB ({total:.2} with the daemon's code), from 1 to {operators}; a process has {native:.1} MiB"
+        ),
         met: each <= 4.0 && each <= native / 8.0,
         full_size: true,
     })
@@ -89,8 +102,12 @@ fn more_go(results: &Results, shared: bool) -> Option<Finding> {
 fn more_heap(results: &Results) -> Option<Finding> {
     let [least, .., most] = largest_heap_ring(results)[..] else { return None };
     let added = (most.shape.heap_mib - least.shape.heap_mib) * most.shape.operators;
-    let each = (most.figures.hosted.idle.pss - least.figures.hosted.idle.pss) / added as f64;
-    Some(Finding { text: format!("{each:.3} MiB, over {added} MiB added"), met: each <= 0.02, full_size: true })
+    let (total, each) = growth(least, most, added);
+    Some(Finding {
+        text: format!("{each:.3} MiB ({total:.3} with the daemon's code), over {added} MiB added"),
+        met: each <= 0.02,
+        full_size: true,
+    })
 }
 
 fn hop(results: &Results, latency: fn(&Comparison) -> &Latency, limit: f64) -> Option<Finding> {
@@ -110,13 +127,16 @@ fn idle_scale(results: &Results) -> Option<Finding> {
 }
 
 fn start_up(results: &Results) -> Option<Finding> {
-    let [least, .., most] = &results.scale[..] else { return None };
-    let [(few, before), (many, after)] =
-        [least, most].map(|row| (row.shape.operators, 1e3 * row.figures.ready_seconds / row.shape.operators as f64));
+    let [.., small, medium, large] = &results.scale[..] else { return None };
+    let [before, after] = [(small, medium), (medium, large)].map(|(from, to)| {
+        1e3 * (to.figures.ready_seconds - from.figures.ready_seconds)
+            / (to.shape.operators - from.shape.operators) as f64
+    });
+    let [small, medium, large] = [small, medium, large].map(|row| row.shape.operators);
     Some(Finding {
-        text: format!("{before:.1} ms each for {few}, {after:.1} ms each for {many}"),
+        text: format!("{before:.1} ms each from {small} to {medium}, then {after:.1} ms each to {large}"),
         met: after <= before * LINEAR_TOLERANCE,
-        full_size: many >= 1000,
+        full_size: large >= 1000,
     })
 }
 
