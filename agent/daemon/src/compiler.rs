@@ -14,6 +14,7 @@ use crate::source::Module;
 
 /// The child's exit status when no second try could go better.
 const BAD_MODULE: u8 = 65;
+const OUT_OF_MEMORY: u8 = 71;
 /// A module from this size up compiles in a queue of its own, so that small ones do not wait for it.
 const LARGE_MODULE_BYTES: u64 = 16 << 20;
 
@@ -53,6 +54,7 @@ pub fn run(job: &Job) -> anyhow::Result<()> {
 pub fn exit_code(error: &anyhow::Error) -> ExitCode {
     match error.downcast_ref() {
         Some(CompileError::Invalid { .. }) => ExitCode::from(BAD_MODULE),
+        Some(CompileError::OutOfMemory) => ExitCode::from(OUT_OF_MEMORY),
         _ => ExitCode::FAILURE,
     }
 }
@@ -66,7 +68,7 @@ pub fn failure_of(error: &CompileError) -> Failure {
         CompileError::TooLarge { .. } => "ModuleTooLarge",
         CompileError::NotWasm { .. } | CompileError::Invalid { .. } => INVALID_MODULE,
         CompileError::WrongDigest { .. } => "DigestMismatch",
-        CompileError::Write { .. } => "CompileFailed",
+        CompileError::OutOfMemory | CompileError::Write { .. } => "CompileFailed",
     };
     Failure::new(reason, error)
 }
@@ -105,7 +107,7 @@ impl Compiler {
         match output.status.code() {
             Some(0) => Ok(()),
             Some(code) if code == i32::from(BAD_MODULE) => Err(Failure::new(INVALID_MODULE, said)),
-            Some(1) if !said.contains("memory") => Err(failed(&said)),
+            Some(1) => Err(failed(&said)),
             _ => Err(failed(&format!(
                 "the compiler stopped ({}), probably for lack of memory: it may use {} MiB. Raise --compile-memory, \
                  or install a bundle with precompiled code. It said: {said}",

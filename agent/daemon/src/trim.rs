@@ -53,8 +53,8 @@ pub fn configure_heap() {
     unsafe {
         // An arena for each thread would keep what that thread freed.
         libc::mallopt(libc::M_ARENA_MAX, 1);
-        // Fixed, or one large buffer would raise it and send all later ones to the heap.
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        // Fixed, or one large buffer would raise it. Below sled's unused histograms, which then take no RAM.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 384 << 10);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
     }
 }

@@ -83,6 +83,8 @@ pub enum CompileError {
     Invalid { path: PathBuf, detail: String },
     #[error("the module {path:?} has the digest {actual}, not {expected}")]
     WrongDigest { path: PathBuf, expected: ModuleDigest, actual: ModuleDigest },
+    #[error("the compiler ran out of memory")]
+    OutOfMemory,
     #[error("cannot write the compiled code {path:?}: {source}")]
     Write { path: PathBuf, source: io::Error },
 }
@@ -144,7 +146,10 @@ pub fn compile(module: &Path, expected: Option<ModuleDigest>, target: Target, ou
         Kind::Module => engine.precompile_module(&wasm),
         Kind::Component => engine.precompile_component(&wasm),
     });
-    let image = image.map_err(|error| CompileError::Invalid { path: module.into(), detail: format!("{error:#}") })?;
+    let image = image.map_err(|error| match error.downcast_ref::<wasmtime::OutOfMemory>() {
+        Some(_) => CompileError::OutOfMemory,
+        None => CompileError::Invalid { path: module.into(), detail: format!("{error:#}") },
+    })?;
     write_entry(&image, actual, out).map_err(|source| CompileError::Write { path: out.into(), source })
 }
 

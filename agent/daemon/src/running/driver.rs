@@ -96,8 +96,7 @@ impl Driver {
             };
             match rest_until {
                 Some(until) => drop(tokio::time::timeout_at(until.into(), signal.any(&[Flag::Stop])).await),
-                // A guest whose next event is always there must still take turns.
-                None if !blocked || signal.is(Flag::Woken) => tokio::task::yield_now().await,
+                None if !blocked => tokio::task::yield_now().await,
                 None => {}
             }
             if blocked {
@@ -139,6 +138,7 @@ impl Driver {
     /// Returns, with the guest resident, when it has something to do.
     async fn wait(&mut self, mut swapper: Box<Swapper>) -> Result<Box<Swapper>, Over> {
         let (clock, signal) = (self.host.clock, self.running.signal.clone());
+        let mut waited = false;
         loop {
             if signal.is(Flag::Stop) {
                 return Err(Over::Stopped);
@@ -150,7 +150,9 @@ impl Driver {
             let evicted = signal.take(Flag::Evict);
             // The swaps are boxed to keep a sleeping guest's task small.
             match self.swapped {
-                None if needed => return Ok(swapper),
+                None if needed && waited => return Ok(swapper),
+                // A guest whose next event or timer is always there must still take turns.
+                None if needed => tokio::task::yield_now().await,
                 None if evicted || due(plan.swap_out) => {
                     swapper = Box::pin(self.swap_out(swapper, plan.fire, evicted)).await?;
                 }
@@ -160,6 +162,7 @@ impl Driver {
                     () = clock.sleep_until([plan.swap_out, plan.restore, plan.fire].into_iter().flatten().min()) => {}
                 },
             }
+            waited = true;
         }
     }
 

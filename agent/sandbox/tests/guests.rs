@@ -1,0 +1,248 @@
+//! Small hand-written guests, stepped directly.
+
+use std::io::{Seek, SeekFrom, Write};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use hibernal_net::Network;
+use hibernal_sandbox::*;
+use tempfile::TempDir;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
+const PAGE: usize = 4096;
+
+/// Prints the 256 KiB from 64 KiB on, sleeps for a millisecond, and repeats. Part of that range is random.
+/// Its data section covers the first two pages, and it overwrites one of them with zeroes.
+const PRINTER: &str = r#"
+    (import "wasi_snapshot_preview1" "poll_oneoff" (func $poll (param i32 i32 i32 i32) (result i32)))
+    (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
+    (import "wasi_snapshot_preview1" "random_get" (func $random (param i32 i32) (result i32)))
+    (memory (export "memory") 6)
+    (data (i32.const 65536) "zeroed")
+    (data (i32.const 69632) "never touched")
+    (func (export "_start") (local $at i32)
+        (i64.store (i32.const 65536) (i64.const 0))
+        (drop (call $random (i32.const 131072) (i32.const 100000)))
+        (i32.store (i32.const 16) (i32.const 1))
+        (i64.store (i32.const 24) (i64.const 1000000))
+        (loop $again
+            (local.set $at (i32.const 65536))
+            (loop $print
+                (i32.store (i32.const 200) (local.get $at))
+                (i32.store (i32.const 204) (i32.const 65536))
+                (drop (call $write (i32.const 1) (i32.const 200) (i32.const 1) (i32.const 208)))
+                (br_if $print (i32.lt_u (local.tee $at (i32.add (local.get $at) (i32.const 65536))) (i32.const 327680))))
+            (drop (call $poll (i32.const 0) (i32.const 100) (i32.const 1) (i32.const 140)))
+            (br $again)))"#;
+
+struct Lab {
+    folder: TempDir,
+    runtime: Arc<Runtime>,
+    output: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Lab {
+    fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        Self { runtime: Runtime::new(folder.path().into()).unwrap(), folder, output: Arc::default() }
+    }
+
+    fn compile(&self, wat: &str) -> ModuleDigest {
+        let path = self.folder.path().join("module.wasm");
+        std::fs::write(&path, wat::parse_str(wat).unwrap()).unwrap();
+        let digest = ModuleDigest::of_file(&path).unwrap();
+        compile(&path, Some(digest), Target::NATIVE, &self.runtime.entry(digest)).unwrap();
+        digest
+    }
+
+    fn start(&self, wat: &str) -> Guest {
+        let output = self.output.clone();
+        let launch = Launch {
+            args: Vec::new(),
+            env: Vec::new(),
+            files: Files::new(FileTree::default()),
+            network: Network::new(drop),
+            output: Arc::new(move |bytes| output.lock().unwrap().extend(bytes)),
+            memory_limit: 1 << 20,
+        };
+        Guest::new(Arc::new(self.runtime.load(self.compile(wat)).unwrap()), launch)
+    }
+
+    fn printed(&self) -> Vec<u8> {
+        std::mem::take(&mut self.output.lock().unwrap())
+    }
+}
+
+fn settle(guest: &mut Guest) -> Step {
+    std::iter::repeat_with(|| guest.step(Waker::noop())).find(|step| *step != Step::Yielded).unwrap()
+}
+
+fn end_of(body: &str) -> End {
+    let imports = r#"(import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+        (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))"#;
+    let wat = format!(
+        r#"(module {imports} (memory (export "memory") 1) (table 1 funcref) (func $main (export "_start") {body}))"#
+    );
+    let Step::Ended(end) = settle(&mut Lab::new().start(&wat)) else { panic!("the guest blocked") };
+    end
+}
+
+#[test]
+fn memory_is_the_same_after_its_pages_were_away() {
+    let lab = Lab::new();
+    let mut guest = lab.start(PRINTER);
+    let mut step = settle(&mut guest);
+    let before = lab.printed()[..256 << 10].to_vec();
+    assert_eq!((&before[..6], &before[PAGE..PAGE + 5]), (&[0; 6][..], &b"never"[..]));
+
+    for _ in 0..20 {
+        let Step::Blocked(Timers { exact: Some(deadline), .. }) = step else { panic!("{step:?}") };
+        let pages: Vec<_> = guest.dirty_pages().unwrap().iter().map(|(at, bytes)| (*at, bytes.to_vec())).collect();
+        assert!(guest.meter().resident_bytes() > 100_000);
+        guest.release().unwrap();
+        assert_eq!(guest.meter().resident_bytes(), 0);
+
+        std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
+        let load = |write: &mut dyn FnMut(u64, &[u8])| {
+            pages.iter().for_each(|(at, bytes)| write(*at, bytes));
+            Ok(())
+        };
+        guest.restore(load).unwrap();
+        step = settle(&mut guest);
+        let printed = lab.printed();
+        assert!(!printed.is_empty() && printed.chunks(before.len()).all(|after| after == before));
+    }
+}
+
+#[test]
+fn a_page_from_elsewhere_is_refused_and_the_guest_can_still_be_dropped() {
+    let mut guest = Lab::new().start(PRINTER);
+    settle(&mut guest);
+    guest.release().unwrap();
+    let outside = vec![0; PAGE];
+    let load = |write: &mut dyn FnMut(u64, &[u8])| {
+        write(outside.as_ptr() as u64, &[1; PAGE]);
+        Ok(())
+    };
+    assert!(guest.restore(load).unwrap_err().to_string().contains("outside"));
+    assert_eq!(outside, [0; PAGE]);
+}
+
+#[test]
+fn a_spinning_guest_yields() {
+    let mut guest = Lab::new().start(r#"(module (func (export "_start") (loop (br 0))))"#);
+    assert_eq!([(); 3].map(|()| guest.step(Waker::noop())), [Step::Yielded, Step::Yielded, Step::Yielded]);
+}
+
+#[test]
+fn each_way_to_end_is_told_apart() {
+    assert_eq!(end_of(""), End::Exited(0));
+    assert_eq!(end_of("(call $exit (i32.const 3))"), End::Exited(3));
+    for (body, cause) in [
+        ("unreachable", "unreachable"),
+        ("(call $main)", "call stack exhausted"),
+        ("(drop (i32.load (i32.const -1)))", "out of bounds"),
+        ("(drop (memory.grow (i32.const 16)))", "over its memory limit of 1048576 bytes"),
+        ("(drop (table.grow (ref.null func) (i32.const 1000000)))", "over its memory limit"),
+    ] {
+        let end = end_of(body).to_string();
+        assert!(end.contains(cause), "{body}: {end}");
+    }
+}
+
+#[test]
+fn a_bad_pointer_is_an_error_number() {
+    const FAULT: i32 = 21;
+    let write = "(call $write (i32.const 1) (i32.const -4) (i32.const 1) (i32.const 0))";
+    assert_eq!(end_of(&format!("(call $exit {write})")), End::Exited(FAULT));
+}
+
+#[test]
+fn what_cannot_run_is_named_when_it_is_loaded() {
+    let lab = Lab::new();
+    for (wat, cause) in [
+        (r#"(module (import "env" "launch" (func)) (func (export "_start")))"#, "env::launch"),
+        ("(module)", "_start"),
+        (r#"(component (import "wasi:gpu/draw" (instance (export "now" (func)))))"#, "wasi:gpu/draw"),
+        ("(component)", "wasi:cli/run"),
+    ] {
+        let Err(LoadError::Link(error)) = lab.runtime.load(lab.compile(wat)) else { panic!("{wat} was linked") };
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn any_damage_to_compiled_code_is_found_before_it_runs() {
+    let lab = Lab::new();
+    let digest = lab.compile(PRINTER);
+    let (entry, other) =
+        (lab.runtime.entry(digest), lab.runtime.entry(lab.compile(r#"(module (func (export "_start")))"#)));
+    let sound = std::fs::read(&entry).unwrap();
+    let refused = |bytes: &[u8]| {
+        std::fs::write(&entry, bytes).unwrap();
+        matches!(lab.runtime.load(digest), Err(LoadError::NotCached { .. }))
+    };
+    for seed in 0..200 {
+        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), sound.clone());
+        let at = if rng.bool() { rng.usize(..bytes.len()) } else { bytes.len() - rng.usize(1..64) };
+        if rng.bool() {
+            bytes[at] ^= rng.u8(1..)
+        } else {
+            bytes.truncate(at)
+        }
+        assert!(refused(&bytes), "seed {seed}");
+    }
+    assert!(refused(&std::fs::read(other).unwrap()), "another module's code was accepted");
+    assert!(!refused(&sound));
+}
+
+#[test]
+fn code_that_is_overwritten_under_a_guest_never_runs() {
+    let lab = Lab::new();
+    let entry = lab.runtime.entry(lab.compile(PRINTER));
+    let mut guest = lab.start(PRINTER);
+    settle(&mut guest);
+    // Longer than the file system's clock tick.
+    std::thread::sleep(Duration::from_millis(20));
+    let mut file = std::fs::File::options().write(true).open(entry).unwrap();
+    let bytes = file.seek(SeekFrom::End(0)).unwrap();
+    file.rewind().and_then(|()| file.write_all(&vec![0xCC; bytes as usize])).unwrap();
+    assert_eq!(guest.step(Waker::noop()), Step::Ended(End::CodeDamaged));
+}
+
+#[test]
+fn code_can_be_compiled_for_the_other_processor_but_not_loaded() {
+    let lab = Lab::new();
+    let digest = lab.compile(PRINTER);
+    let other = if Target::NATIVE == Target::X86_64 { Target::Aarch64 } else { Target::X86_64 };
+    compile(&lab.folder.path().join("module.wasm"), None, other, &lab.runtime.entry(digest)).unwrap();
+    assert!(matches!(lab.runtime.load(digest), Err(LoadError::NotCached { .. })));
+    assert_eq!(engine_id(Target::NATIVE).unwrap(), lab.runtime.engine_id());
+    assert_ne!(engine_id(other).unwrap(), lab.runtime.engine_id());
+}
+
+#[test]
+fn programs_that_come_and_go_do_not_disturb_each_other() {
+    let lab = Lab::new();
+    let mut rng = fastrand::Rng::with_seed(7);
+    // Enough functions for wasmtime's tables to leave the heap.
+    let module = |status: usize| {
+        let functions: String = (0..600 * status).map(|n| format!("(func (export \"f{n}\"))")).collect();
+        format!(
+            r#"(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32))) {functions}
+                (func (export "_start") (call $exit (i32.const {status}))))"#
+        )
+    };
+    let mut guests = Vec::new();
+    for _ in 0..24 {
+        let status = rng.usize(1..4);
+        guests.push((status, lab.start(&module(status))));
+        while guests.len() > rng.usize(1..6) {
+            let (status, mut guest) = guests.swap_remove(rng.usize(..guests.len()));
+            assert_eq!(settle(&mut guest), Step::Ended(End::Exited(status as i32)));
+        }
+    }
+}
