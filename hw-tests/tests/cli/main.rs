@@ -1,0 +1,13 @@
+//! The `hibernal` CLI and the management API behind it, through a real API server with aggregator routing.
+//!
+//! Kubernetes does not route to loopback, so each test runs in a network namespace of its own, which has addresses
+//! from the documentation range and no way out.
+
+mod bundles;
+mod device;
+mod guests;
+mod offline;
+mod operators;
+mod registration;
+mod rights;
+mod uploads;
