@@ -62,6 +62,7 @@ impl<'a> Hosted<'a> {
         remove_operators(lab).await?;
         let mut host = Host::new(&lab.cluster)?;
         host.quiet = true;
+        host.args = lab.plan.host_flags.iter().map(OsString::from).collect();
         let program = host.dir().join("hibernald");
         fs::copy(dist("hibernald")?, &program)?;
         let (ring, namespace) = lab.ring(guests.len()).await?;

@@ -41,7 +41,7 @@ impl<'a> Lab<'a> {
 
         let cluster = ControlPlane::start().await?;
         Host::start(&cluster, &[]).await?.quiet = true;
-        let origin = origin(&cluster).await?;
+        let origin = origin(&cluster, plan).await?;
         Ok(Self { plan, cluster, has_cgroups, origin, rings: Cell::new(0), scratch })
     }
 
@@ -94,7 +94,7 @@ impl<'a> Lab<'a> {
     }
 }
 
-async fn origin(cluster: &ControlPlane) -> Result<Origin> {
+async fn origin(cluster: &ControlPlane, plan: &Plan) -> Result<Origin> {
     let value_in = |file: &str, name: &str| {
         let text = fs::read_to_string(Path::new("/proc").join(file)).ok()?;
         Some(text.lines().find(|line| line.starts_with(name))?.split_once(':')?.1.trim().to_owned())
@@ -114,5 +114,6 @@ async fn origin(cluster: &ControlPlane) -> Result<Origin> {
             rustix::system::uname().release().to_string_lossy(),
         ),
         control_plane: format!("Kubernetes {version}, as {}", cluster.kind()),
+        host_flags: plan.host_flags.clone(),
     })
 }

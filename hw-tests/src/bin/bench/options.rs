@@ -46,6 +46,9 @@ pub struct Options {
     /// The cgroup in which to make child cgroups [default: this process's own]
     #[arg(long)]
     cgroup: Option<PathBuf>,
+    /// Further flags for hibernald, such as --disk-class=ssd
+    #[arg(last = true)]
+    host_flags: Vec<String>,
 }
 
 fn count() -> RangedU64ValueParser<usize> {
@@ -88,13 +91,14 @@ pub struct Plan {
     pub settle: Duration,
     pub duration: Duration,
     pub cgroup: Option<PathBuf>,
+    pub host_flags: Vec<String>,
     pub quick: bool,
     sizes: Vec<usize>,
 }
 
 impl From<Options> for Plan {
     fn from(options: Options) -> Self {
-        let Options { quick, only, sizes, limit_mib, settle, duration, cgroup, .. } = options;
+        let Options { quick, only, sizes, limit_mib, settle, duration, cgroup, host_flags, .. } = options;
         let usual = [Scenario::Ring, Scenario::Heap, Scenario::Squeeze, Scenario::Go, Scenario::Scale];
         let folder = if quick { "dist/bench-quick" } else { "dist/bench" };
         Self {
@@ -106,6 +110,7 @@ impl From<Options> for Plan {
             settle,
             duration,
             cgroup,
+            host_flags,
             quick,
             sizes,
         }

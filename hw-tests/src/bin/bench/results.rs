@@ -77,6 +77,8 @@ pub struct Origin {
     pub commit: String,
     pub machine: String,
     pub control_plane: String,
+    #[serde(default)]
+    pub host_flags: Vec<String>,
 }
 
 /// One ring in Hibernal, and the same ring as processes.

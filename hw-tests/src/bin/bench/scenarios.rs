@@ -140,7 +140,7 @@ async fn squeeze(lab: &Lab<'_>, shape: Shape) -> Result<Squeeze> {
     let unlimited = run(None).await?;
     let limited = run(Some(limit_mib)).await.map_err(|error| {
         eprintln!("  under the limit: {error:#}");
-        error.root_cause().to_string()
+        error.root_cause().to_string().lines().next().unwrap_or_default().to_owned()
     });
     Ok(Squeeze { limit_mib, unlimited: unlimited.latency, unlimited_memory: unlimited.memory, limited })
 }

@@ -67,7 +67,7 @@ fn plots(results: &Results) -> [(&'static str, Plot); 5] {
     };
     let (size, heap) = ("Operators", "Heap per operator, MiB");
     [
-        ("memory.svg", plot("Memory of a ring", size, "PSS, MiB", Axis::Logarithmic, by_size(&PSS))),
+        ("memory.svg", plot("Memory of a ring", size, "PSS, MiB, log scale", Axis::Logarithmic, by_size(&PSS))),
         ("latency.svg", plot("Median hop", size, "ms", Axis::Linear, by_size(&HOP))),
         (
             "heap-memory.svg",

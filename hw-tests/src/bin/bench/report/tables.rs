@@ -12,8 +12,9 @@ pub fn origins(results: &Results) -> String {
     origins.extend(results.squeeze.iter().map(|row| &row.origin));
     origins.extend(results.scale.iter().map(|row| &row.origin));
     origins.extend(results.idle_hour.iter().map(|row| &row.origin));
-    let line = |Origin { date, commit, machine, control_plane }: &Origin| {
-        format!("- Measured on {date} at {commit}: {machine}; {control_plane}.\n")
+    let line = |Origin { date, commit, machine, control_plane, host_flags }: &Origin| {
+        let flags = if host_flags.is_empty() { String::new() } else { format!("; `{}`", host_flags.join(" ")) };
+        format!("- Measured on {date} at {commit}: {machine}; {control_plane}{flags}.\n")
     };
     origins.into_iter().map(line).collect()
 }
@@ -112,7 +113,7 @@ fn squeezes(rows: &[Row<Squeeze>]) -> String {
                 limited.start_seconds,
                 limited.swap_outs
             ),
-            Err(reason) => reason.replace(['|', '\n'], " "),
+            Err(reason) => reason.replace('|', " "),
         };
         let unlimited = format!("{:.2} ms, {} MiB", figures.unlimited.median(), memory(figures.unlimited_memory));
         vec![shape.operators.to_string(), figures.limit_mib.to_string(), unlimited, limited]
