@@ -60,7 +60,8 @@ async fn follow(host: &Arc<Host>, listed: &mut bool) -> anyhow::Result<()> {
                 host.operators.all().iter().filter(|old| !seen.contains(&old.uid)).for_each(|old| remove(host, old));
                 forget_departed(host);
                 host.synced.store(true, Relaxed);
-                host.trimmer.after_start();
+                host.trimmer.after_work();
+                host.trimmer.after_free();
                 *listed = true;
             }
             Event::Apply(resource) => apply(host, resource),

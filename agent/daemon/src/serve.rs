@@ -112,7 +112,7 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
         governor: Governor::new(clock, options.memory_budget.map(NonZeroU64::get)),
         operators: Default::default(),
         reports: Reports::start(setup.client.clone(), setup.node_name.clone()),
-        trimmer: Trimmer::start(),
+        trimmer: Trimmer::default(),
         control: Handle::current(),
         guests,
         lookups: Semaphore::new(CONCURRENT_LOOKUPS),
@@ -124,6 +124,7 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
     metrics::start(options.metrics_addr, host.clone()).await?;
     let manage = manage::start(&options.manage, &host, &delivery).await?;
     tracing::info!("hibernald {} started, swapping to {}", env!("CARGO_PKG_VERSION"), host.store.stats().class);
+    tokio::spawn(trim::run(host.clone()));
     tokio::spawn(systemd::run(host.guests.clone()));
 
     // Neither task returns. If one panics, the daemon must not go on looking healthy.

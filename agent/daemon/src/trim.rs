@@ -6,43 +6,44 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+use crate::host::Host;
+use crate::operator::Phase;
+
 /// The wait before a trim, which is also the least time between two.
 const DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-struct Wanted {
-    trim: Notify,
-    started: AtomicBool,
+pub struct Trimmer {
+    wanted: Notify,
+    /// More of the daemon's code has run than housekeeping needs.
+    worked: AtomicBool,
 }
 
-pub struct Trimmer(Arc<Wanted>);
-
 impl Trimmer {
-    pub fn start() -> Self {
-        let wanted = Arc::new(Wanted::default());
-        let trimmer = Self(wanted.clone());
-        tokio::spawn(async move {
-            loop {
-                wanted.trim.notified().await;
-                tokio::time::sleep(DELAY).await;
-                trim_heap();
-                if wanted.started.swap(false, Relaxed) {
-                    unmap_own_code();
-                }
-            }
-        });
-        trimmer
-    }
-
     /// Something has freed heap memory.
     pub fn after_free(&self) {
-        self.0.trim.notify_one();
+        self.wanted.notify_one();
     }
 
-    /// Code has run that is needed only to start things.
-    pub fn after_start(&self) {
-        self.0.started.store(true, Relaxed);
-        self.after_free();
+    /// An operator has had outside work, or the daemon has.
+    pub fn after_work(&self) {
+        self.worked.store(true, Relaxed);
+    }
+}
+
+/// Trims for ever, but only after activity.
+pub async fn run(host: Arc<Host>) {
+    let Trimmer { wanted, worked } = &host.trimmer;
+    loop {
+        wanted.notified().await;
+        tokio::time::sleep(DELAY).await;
+        let is_awake = |phase| matches!(phase, Phase::Starting | Phase::Running);
+        let quiet = worked.load(Relaxed) && !host.operators.all().iter().any(|operator| is_awake(operator.phase()));
+        trim_heap();
+        if quiet {
+            worked.store(false, Relaxed);
+            unmap_own_code();
+        }
     }
 }
 
@@ -67,8 +68,8 @@ fn trim_heap() {
     }
 }
 
-/// Unmaps the pages of the executable's code and constants. Those that steady running needs come back as they are
-/// used; most of what starting touched does not.
+/// When the last operator falls asleep, the daemon lets go of its own code as it does of theirs. The pages that
+/// housekeeping needs come back as they are used, and stay.
 fn unmap_own_code() {
     unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, _: *mut libc::c_void) -> libc::c_int {
         // SAFETY: the loader passes a valid description, with that many program headers.

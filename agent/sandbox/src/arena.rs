@@ -1,9 +1,8 @@
 //! Keeps wasmtime's tables about each loaded module in a file, so that they cost no RAM while its guests sleep.
 //!
-//! wasmtime decodes those tables into ordinary heap allocations. [`Allocator`] serves the large ones that are made
-//! inside [`scope`] from a shared mapping of an unnamed file. Such pages can be dropped at any time and come back on
-//! use, so it does not matter who else holds a pointer. Small allocations stay on the heap: they include the
-//! reference counts, and changing those in the file would write to the disk at every wake.
+//! wasmtime decodes those tables into ordinary heap allocations. [`Allocator`] serves the ones that are made inside
+//! [`scope`] from a shared mapping of an unnamed file. Such pages can be dropped at any time and come back on use, so
+//! it does not matter who else holds a pointer. A running guest only reads them, so they reach the disk once.
 //!
 //! No guest data passes through a scope, so the file needs no sealing.
 
@@ -25,7 +24,6 @@ use crate::mapping::discard;
 const BLOCK_BYTES: usize = 64 << 10;
 /// One GiB in all. Past that, tables stay on the heap.
 const BLOCKS: usize = 16 << 10;
-const SMALLEST_BYTES: usize = 1024;
 
 static ARENA: OnceLock<Option<Arena>> = OnceLock::new();
 
@@ -155,7 +153,7 @@ impl Drop for Lease {
     }
 }
 
-/// Runs `load`, and keeps the large allocations that it makes in a file in `folder` where that is possible.
+/// Runs `load`, and keeps the allocations that it makes in a file in `folder` where that is possible.
 pub(crate) fn scope<T>(folder: &Path, load: impl FnOnce() -> T) -> (T, Lease) {
     struct Close;
     impl Drop for Close {
@@ -186,7 +184,7 @@ pub struct Allocator;
 // system's by its address. Everything else is passed on unchanged.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let fits = layout.size() >= SMALLEST_BYTES && layout.align() <= 4096;
+        let fits = layout.align() <= 4096;
         // SAFETY: the caller's promise.
         fits.then(|| Arena::allocate(layout)).flatten().unwrap_or_else(|| unsafe { System.alloc(layout) })
     }

@@ -63,10 +63,11 @@ pub async fn start(host: &Arc<Host>, operator: &Arc<Operator>, prepared: Prepare
         Identity { namespace: operator.namespace.clone(), service_account: desired.spec.service_account().into() };
     let gateway = {
         let _turn = host.lookups.acquire().await;
-        let schedule = schedule.clone();
+        let (schedule, host_of_guest) = (schedule.clone(), host.clone());
         let observe = move |activity| {
             if activity == Activity::Work {
                 schedule.lock().work(clock.now());
+                host_of_guest.trimmer.after_work();
             }
         };
         Gateway::open(host.upstream.clone(), identity, observe).await.map_err(|error| gateway_failure(&error))?
@@ -98,7 +99,7 @@ pub async fn start(host: &Arc<Host>, operator: &Arc<Operator>, prepared: Prepare
     *operator.running.lock() = Some(running.clone());
     *operator.phase.lock() = Phase::Running;
     operator.report.lock().started(digest.to_string());
-    host.trimmer.after_start();
+    host.trimmer.after_work();
     let (first_line, fault, (tell, health)) = (operator.log.end(), gateway.fault(), watch::channel(Health::Starting));
     let driver = Driver::new(host.clone(), operator.clone(), running.clone(), gateway, tell);
     let driver = host.guests.spawn(driver.run(Box::new(guest), grant));
