@@ -1,6 +1,7 @@
 //! The Hibernal workstation CLI.
 
 mod bundle;
+mod fleet;
 mod keygen;
 mod publish;
 mod remote;
@@ -23,6 +24,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[command(flatten)]
+    Fleet(Box<fleet::Command>),
     Keygen(keygen::Args),
     Bundle(bundle::Args),
     Publish(publish::Args),
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
 async fn run(Cli { command, clusters }: Cli) -> Result<()> {
     hibernal_delivery::install_tls_provider();
     match command {
+        Command::Fleet(command) => fleet::run(*command),
         Command::Keygen(args) => keygen::run(args),
         Command::Bundle(args) => bundle::run(args),
         Command::Publish(args) => publish::run(args).await,

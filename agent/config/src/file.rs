@@ -11,12 +11,24 @@ use crate::{Config, FILE, FORMAT};
 /// The largest file, in bytes.
 const SIZE: u64 = 256 << 10;
 const DEPTH: usize = 8;
+/// In characters. Every secret is longer, also with a piece missing.
+const SHORTEST_SECRET: usize = 24;
 
 /// Why there is no usable configuration. Its text is the whole cause.
 pub type Error = hibernal_bundle::Error;
 
 fn refuse(path: &Path, problem: String) -> Error {
-    Error::BadFile { path: path.into(), problem }
+    Error::BadFile { path: path.into(), problem: mask(&problem) }
+}
+
+/// Hides whatever looks like a key or a token. A damaged line can put one where a message quotes it.
+fn mask(text: &str) -> String {
+    let is_base64 = |c: char| c.is_ascii_alphanumeric() || "+/=".contains(c);
+    let hide = |piece: &str| match piece.trim_start_matches(is_base64) {
+        rest if piece.len() - rest.len() >= SHORTEST_SECRET => format!("...{rest}"),
+        _ => piece.to_owned(),
+    };
+    text.split_inclusive(|c| !is_base64(c)).map(hide).collect()
 }
 
 /// The configuration file in `dir`, under any name that Windows or macOS may have given it.

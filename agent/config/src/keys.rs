@@ -1,10 +1,11 @@
 //! Keys, as the file spells them.
 
 use std::fmt;
+use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hibernal_bundle::PublicKey;
+use hibernal_bundle::{Trust, read_text};
 
 use crate::Error;
 use crate::pki::random_bytes;
@@ -54,15 +55,17 @@ impl fmt::Debug for Key {
 }
 
 impl TrustedKey {
+    /// The keys in a `.pub` file.
+    pub fn read(path: &Path) -> Result<Vec<Self>, Error> {
+        Trust::read(&[path])?;
+        let text = read_text(path, u32::MAX.into())?;
+        let bodies = text.split(BEGIN).skip(1).filter_map(|block| Some(block.split_once(END)?.0));
+        bodies.map(|body| Self::parse(body).map_err(Error::Invalid)).collect()
+    }
+
     /// The text of a `.pub` file.
     pub fn to_pem(&self) -> String {
         format!("{BEGIN}\n{}\n{END}\n", self.0)
-    }
-}
-
-impl From<PublicKey> for TrustedKey {
-    fn from(key: PublicKey) -> Self {
-        Self::parse(&key.to_pem()).expect("a .pub file holds a public key")
     }
 }
 

@@ -22,6 +22,7 @@ pub use file::{Error, find};
 pub use keys::{Key, TrustedKey};
 pub use model::{Config, DiskClass, Network, Peer, Role, Seed, WireGuard};
 pub use pki::{Authority, Identity};
+pub use scalar::parse_address;
 
 /// The format that this crate reads and writes.
 pub const FORMAT: u32 = 1;

@@ -35,6 +35,11 @@ impl Scalar for IpNet {
     }
 }
 
+/// Reads an address with a prefix length, as the file has it.
+pub fn parse_address(text: &str) -> Result<IpNet, String> {
+    IpNet::parse(text)
+}
+
 fn parse<T: Scalar, E: de::Error>(text: &str) -> Result<T, E> {
     T::parse(text.trim()).map_err(E::custom)
 }

@@ -1,0 +1,142 @@
+//! Giving a device its secrets, and recording it in the fleet.
+
+use std::fs::{self, File};
+use std::io::{BufReader, Write};
+use std::path::PathBuf;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail, ensure};
+use hibernal_bundle::Trust;
+use hibernal_config::{Config, Key, Role, Seed, WireGuard};
+use ipnet::IpNet;
+
+use super::folder::{Fleet, write_private};
+use super::kubeconfig;
+use super::settings::{Settings, Wanted};
+use crate::terminal;
+
+/// A device that is ready to be written. The fleet does not know of it until [`record`](Self::record).
+pub struct Enrolment {
+    /// What goes into the configuration file.
+    pub config: Config,
+    /// The first bundles, each with its name on the boot partition.
+    pub bundles: Vec<(String, PathBuf)>,
+    server: Option<url::Url>,
+    _claim: File,
+}
+
+impl Enrolment {
+    /// Checks everything that the user gave, and makes the secrets.
+    pub fn prepare(fleet: &Fleet, settings: &Settings) -> Result<Self> {
+        let claim = fleet.claim(&settings.resolve(fleet)?.config.name)?;
+        // Another run may have recorded this name just before the claim.
+        let Wanted { mut config, joins, keys_of } = settings.resolve(fleet)?;
+        let bundles = check_bundles(&config, &settings.bundles)?;
+        let now = SystemTime::now();
+        let mut seed = match (&config.join, keys_of.as_ref().filter(|old| old.join.is_none())) {
+            (Some(_), Some(old)) => {
+                bail!("the fleet has the only keys of {}'s cluster; add --new-keys to discard them", old.name)
+            }
+            (Some(_), None) => joining_seed(fleet, &config, joins)?,
+            (None, Some(Config { seed: Some(seed), .. })) => seed.clone(),
+            (None, _) => Seed::generate(&config.name, now)?,
+        };
+        seed.time = now.duration_since(UNIX_EPOCH).context("this computer's clock is before 1970")?.as_secs();
+        config.seed = Some(seed);
+        if let Some(tunnel) = &mut config.wireguard {
+            check_tunnel_address(fleet, &config.name, tunnel)?;
+            let kept = tunnel.private_key.or_else(|| keys_of?.wireguard?.private_key);
+            tunnel.private_key = Some(kept.map_or_else(Key::generate, Ok)?);
+        }
+        config.check().map_err(anyhow::Error::msg)?;
+        Ok(Self { config, bundles, server: settings.server.clone(), _claim: claim })
+    }
+
+    /// Saves the device's keys and kubeconfig in the fleet, and tells the user how to reach it.
+    pub fn record(self, fleet: &Fleet) -> Result<()> {
+        let Self { config, server, .. } = &self;
+        write_private(&fleet.path(&config.name, hibernal_config::FILE), &config.to_yaml())
+            .context("the device's keys were not saved, so nothing can reach it; mend this and write it again")?;
+        if let Some(tunnel) = &config.wireguard {
+            let path = fleet.path(&config.name, "wireguard-peer.conf");
+            write_private(&path, &peer_section(&config.name, tunnel)?)?;
+            terminal::note(&format!("Add {} to the configuration of {}.", path.display(), tunnel.peer.endpoint));
+        }
+        let path = if config.role == Role::Agent {
+            kubeconfig::withdraw(fleet, &config.name)?;
+            fleet.path(&founder(fleet, config)?.name, kubeconfig::FILE)
+        } else {
+            kubeconfig::renew(fleet, config, server.as_ref())?
+        };
+        terminal::note(&format!("{} is ready to boot. Its kubeconfig is:", config.name));
+        terminal::print(&path.display().to_string())
+    }
+}
+
+/// The first server of a device's cluster, whose seed has the authorities.
+pub fn founder(fleet: &Fleet, device: &Config) -> Result<Config> {
+    if device.join.is_none() {
+        return Ok(device.clone());
+    }
+    let token = device.seed.as_ref().map(|seed| seed.token.clone());
+    let invited = |other: &Config| Some(other.seed.as_ref()?.for_joining(device.role).ok()?.token);
+    let found = fleet.devices()?.into_iter().find(|other| other.join.is_none() && invited(other) == token);
+    found.with_context(|| format!("the fleet no longer has the keys of the cluster that {} joined", device.name))
+}
+
+fn joining_seed(fleet: &Fleet, config: &Config, named: Option<Config>) -> Result<Seed> {
+    let host = config.join_host().unwrap_or_default().to_lowercase();
+    let mut servers = named.map_or_else(|| fleet.devices(), |server| Ok(vec![server]))?;
+    servers.retain(|server| {
+        let answers = server.server_names().iter().any(|name| name.to_lowercase() == host);
+        answers && server.role != Role::Agent && server.name != config.name
+    });
+    let mut founders = servers.iter().map(|server| founder(fleet, server)).collect::<Result<Vec<_>>>()?;
+    founders.dedup_by_key(|founder| founder.name.clone());
+    let first = match &founders[..] {
+        [first] => first,
+        [] => bail!("join: no other server in the fleet is at {host}; flash it first, or name it with --join"),
+        _ => bail!("join: servers of several clusters are at {host}; name one with --join"),
+    };
+    ensure!(
+        config.role == Role::Agent || first.role == Role::Server,
+        "join: {} has the role single, so only agents can join it; flash it with --role server",
+        first.name
+    );
+    Ok(first.seed.as_ref().context("the server has no seed")?.for_joining(config.role)?)
+}
+
+/// Verifies the bundles as the device will, and names them so that they sort in the order given.
+fn check_bundles(config: &Config, paths: &[PathBuf]) -> Result<Vec<(String, PathBuf)>> {
+    let mut keys = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
+    keys.write_all(config.trust_pem().as_bytes()).context("cannot write a temporary file")?;
+    let trust = Trust::read(&[keys.path()])?;
+    let (mut names, mut bundles) = (Vec::new(), Vec::new());
+    for (path, number) in paths.iter().zip(1..) {
+        let file = fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let index = hibernal_bundle::verify(BufReader::new(file), &trust).context(path.display().to_string())?.index;
+        ensure!(!names.contains(&index.name), "two of the bundles are called {}; give one", index.name);
+        bundles.push((format!("{number:03}-{}-{}.hib", index.name, index.version), path.clone()));
+        names.push(index.name);
+    }
+    Ok(bundles)
+}
+
+fn check_tunnel_address(fleet: &Fleet, name: &str, tunnel: &WireGuard) -> Result<()> {
+    let address = tunnel.address.addr();
+    let clashes =
+        |other: &WireGuard| other.peer.public_key == tunnel.peer.public_key && other.address.addr() == address;
+    match fleet.devices()?.iter().find(|other| other.name != name && other.wireguard.as_ref().is_some_and(clashes)) {
+        Some(other) => bail!("wireguard.address: {} has {address} at the same peer; choose another", other.name),
+        None => Ok(()),
+    }
+}
+
+/// What the other end of the tunnel needs, in the syntax of `wg addconf` and wg-quick.
+fn peer_section(name: &str, tunnel: &WireGuard) -> Result<String> {
+    let secret = ed25519_compact::x25519::SecretKey::new(tunnel.private_key.context("the tunnel has no key")?.0);
+    let public = Key(*secret.recover_public_key().ok().context("wireguard.privateKey is not a usable key")?);
+    let shared = tunnel.peer.preshared_key.map(|key| format!("PresharedKey = {key}\n")).unwrap_or_default();
+    let address = IpNet::from(tunnel.address.addr());
+    Ok(format!("# {name}\n[Peer]\nPublicKey = {public}\n{shared}AllowedIPs = {address}\n"))
+}

@@ -1,0 +1,28 @@
+# One device's settings. Copy this file, edit it, and run: hibernal flash IMAGE DISK --config FILE
+# Only the name is required.
+format: 1
+name: shed
+
+# single: the cluster's only server. server: one of several. agent: a node without an API server.
+#role: agent
+#join: https://192.168.1.10:6443
+
+# Without an address the device uses DHCP.
+#network:
+#  address: 192.168.1.20/24
+#  gateway: 192.168.1.1
+#  dns: [192.168.1.1]
+#  ntp: [time.example.com]
+
+# More names for the API server's certificate.
+#tlsNames: [shed.example.com]
+
+# auto, ssd, hdd or flash.
+#diskClass: auto
+
+# A tunnel that the device opens, so that its kubeconfig works behind NAT.
+#wireguard:
+#  address: 10.99.0.2/24
+#  peer:
+#    publicKey: 5Wn0Yz7kC0m3pUq1oYl9mJ2cVx8bR4tE6aS1dF3gH2o=
+#    endpoint: vpn.example.com:51820

@@ -1,0 +1,165 @@
+//! The fleet folder, and `hibernal init`.
+//!
+//! ```text
+//! signing.key, signing.pub      sign bundles; every device trusts the public half
+//! example.yaml                  a device's settings, to copy
+//! kubeconfig                    one context for each server
+//! devices/NAME/hibernal.yaml    what the device was given, secrets included
+//! devices/NAME/kubeconfig
+//! ```
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use hibernal_bundle::SigningKey;
+use hibernal_config::Config;
+
+use crate::terminal;
+
+const SIGNING_KEY: &str = "signing.key";
+const PUBLIC_KEY: &str = "signing.pub";
+const DEVICES: &str = "devices";
+
+/// Make a fleet folder, with a key that signs bundles
+#[derive(clap::Args)]
+pub struct InitArgs {
+    /// The folder to make
+    #[arg(default_value = "fleet", env = "HIBERNAL_FLEET")]
+    folder: PathBuf,
+}
+
+/// The `--fleet` flag.
+#[derive(clap::Args)]
+pub struct FleetFlag {
+    /// The fleet folder [default: this folder if it is one, else ./fleet]
+    #[arg(long, value_name = "FOLDER", env = "HIBERNAL_FLEET")]
+    fleet: Option<PathBuf>,
+}
+
+/// A folder that `hibernal init` made.
+pub struct Fleet(PathBuf);
+
+/// Makes the folder. It never replaces a file.
+pub fn init(InitArgs { folder }: &InitArgs) -> Result<()> {
+    let key = SigningKey::generate()?;
+    let files = [
+        (SIGNING_KEY, key.to_pem()),
+        (PUBLIC_KEY, key.public().to_pem()),
+        ("example.yaml", include_str!("example.yaml").into()),
+        (".gitignore", format!("/{SIGNING_KEY}\n/kubeconfig\n/{DEVICES}/\n")),
+    ];
+    ensure!(!is_fleet(folder), "{} is a fleet folder already", folder.display());
+    for (name, _) in &files {
+        ensure!(!folder.join(name).exists(), "{} exists; choose a new folder", folder.join(name).display());
+    }
+    make_folder(folder)?;
+    for (name, text) in &files {
+        write_private(&folder.join(name), text)?;
+    }
+    terminal::print(&format!(
+        "made the fleet folder {} with signing key {}\nKeep it secret and back it up: it administers every device.",
+        folder.display(),
+        key.public().fingerprint()
+    ))
+}
+
+impl FleetFlag {
+    /// The fleet that the flag names.
+    pub fn open(&self) -> Result<Fleet> {
+        let usual = Path::new(if is_fleet(Path::new(".")) { "" } else { "fleet" });
+        let folder = self.fleet.as_deref().unwrap_or(usual);
+        ensure!(
+            is_fleet(folder),
+            "{} is not a fleet folder: it has no {PUBLIC_KEY}; make one with `hibernal init`, or name one with --fleet",
+            folder.display()
+        );
+        Ok(Fleet(folder.into()))
+    }
+}
+
+impl Fleet {
+    /// The key that every device trusts.
+    pub fn public_key(&self) -> PathBuf {
+        self.0.join(PUBLIC_KEY)
+    }
+
+    /// The kubeconfig with every server's context.
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.0.join("kubeconfig")
+    }
+
+    /// One of a device's files.
+    pub fn path(&self, device: &str, file: &str) -> PathBuf {
+        self.0.join(DEVICES).join(device).join(file)
+    }
+
+    /// What a device was last given, if it is in the fleet.
+    pub fn device(&self, name: &str) -> Result<Option<Config>> {
+        Config::named(name).check().map_err(anyhow::Error::msg)?;
+        let path = self.path(name, hibernal_config::FILE);
+        Ok(path.exists().then(|| Config::read(&path)).transpose()?)
+    }
+
+    /// The devices' names, in order.
+    pub fn names(&self) -> Vec<String> {
+        let entries = self.0.join(DEVICES).read_dir().into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.retain(|name| Config::named(name).check().is_ok() && self.path(name, hibernal_config::FILE).exists());
+        names.sort();
+        names
+    }
+
+    /// Every device.
+    pub fn devices(&self) -> Result<Vec<Config>> {
+        self.names().iter().filter_map(|name| self.device(name).transpose()).collect()
+    }
+
+    /// Keeps other runs away from one device's files, until the result is dropped.
+    pub fn claim(&self, device: &str) -> Result<File> {
+        let lock = lock_file(&self.path(device, ".lock"))?;
+        lock.try_lock().ok().with_context(|| format!("another hibernal is working on {device}; wait for it"))?;
+        Ok(lock)
+    }
+
+    /// Waits until no other run is changing what the devices share, and keeps it so until the result is dropped.
+    pub fn lock(&self) -> Result<File> {
+        let lock = lock_file(&self.0.join(DEVICES).join(".lock"))?;
+        lock.lock().context("cannot lock the fleet folder")?;
+        Ok(lock)
+    }
+}
+
+fn is_fleet(folder: &Path) -> bool {
+    folder.join(PUBLIC_KEY).is_file()
+}
+
+fn lock_file(path: &Path) -> Result<File> {
+    make_folder(folder_of(path))?;
+    File::create(path).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Makes a folder, and its parents, for the user alone.
+pub fn make_folder(path: &Path) -> Result<()> {
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path).with_context(|| format!("cannot make the folder {}", path.display()))
+}
+
+/// The folder that a file is in.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Replaces a file in one step with one that only the user can read.
+pub fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || -> std::io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(folder_of(path))?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        Ok(file.persist(path).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
