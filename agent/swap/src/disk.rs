@@ -201,7 +201,7 @@ impl Disk {
         self.extents.held() + self.keeper.size()
     }
 
-    fn count(&mut self, mut bytes: u64) {
+    pub fn count(&mut self, mut bytes: u64) {
         if let Some(budget) = &mut self.budget {
             let now = Instant::now();
             if self.ledger_counted.is_none_or(|last| now - last > WRITEBACK_PERIOD) {

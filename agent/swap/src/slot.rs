@@ -16,6 +16,8 @@ use crate::writer::Span;
 
 /// A slot is written afresh when its waste exceeds both this and the bytes that are still of use.
 const TOLERATED_WASTE: u64 = 64 * KIB;
+/// About what the file system writes of its own for an append. It outweighs a small patch.
+const METADATA_PER_WRITE: u64 = 3 * BLOCK;
 
 /// What a save did. Sizes are bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,7 +174,7 @@ impl Slot {
         }
         match outcome {
             Some(Ok(written)) => {
-                shared.shedding.charge_leniently(written);
+                shared.shedding.charge_leniently(written + METADATA_PER_WRITE);
                 Ok(written)
             }
             Some(Err(error)) if patch.is_none() => Err(error),

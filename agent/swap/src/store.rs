@@ -133,6 +133,12 @@ impl Store {
         drop(self.writer().run(&Interrupt::new(), Disk::write_learning));
     }
 
+    /// Counts bytes that were written outside the store in order to save memory, as if the store had written them.
+    pub fn charge(&self, bytes: u64) {
+        self.shared.rate.charge(bytes);
+        self.writer().post(move |disk| disk.count(bytes));
+    }
+
     /// The current figures. It never waits for the disk.
     pub fn stats(&self) -> Stats {
         *self.shared.stats.lock()

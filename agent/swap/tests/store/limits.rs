@@ -143,3 +143,14 @@ fn many_slots_hold_no_descriptors_and_the_writer_has_low_priority() {
     let priority = std::process::Command::new("ionice").arg("-p").arg(writer.unwrap().file_name()).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&priority.stdout).trim(), "best-effort: prio 7");
 }
+
+#[test]
+fn writes_made_outside_the_store_spend_the_flash_budget() {
+    let dir = folder();
+    let store = open(dir.path(), DiskClass::Flash);
+    let before = store.stats();
+    store.charge(5 << 20);
+    store.flush();
+    assert_eq!(store.stats().written_bytes - before.written_bytes, 5 << 20);
+    assert_eq!(before.budget_left.unwrap() - store.stats().budget_left.unwrap(), 5 << 20);
+}
