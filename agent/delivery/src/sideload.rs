@@ -22,6 +22,8 @@ const STILL: Duration = Duration::from_secs(1);
 const ENTRIES: usize = 2000;
 /// How many folders inside the sideload folder are looked into.
 const SUBFOLDERS: usize = 32;
+/// In the data directory, for the appliance's console: a stick may be read-only.
+const LAST_RESULT: &str = "last-sideload.json";
 
 /// Bundle files, each with its size and time.
 type Listing = HashMap<PathBuf, (u64, Option<SystemTime>)>;
@@ -70,8 +72,9 @@ impl Delivery {
         blocking(move || drop(fs::remove_file(stale))).await;
         let label = format!("{:?}", path.file_name().unwrap_or_default());
         let outcome = self.install(path, &label, Route::Sideload, retry).await;
-        let bundle = path.to_owned();
+        let (bundle, last) = (path.to_owned(), self.settings.data_dir.join(LAST_RESULT));
         blocking(move || {
+            write_result(&last, &outcome).unwrap_or_else(|error| tracing::info!("{:?}", error.to_string()));
             // If the stick is gone, the folder under its mount point is no place for the result.
             if bundle.exists() {
                 write_result(&result, &outcome).unwrap_or_else(|error| tracing::info!("{:?}", error.to_string()));

@@ -1,0 +1,187 @@
+//! What a person with a screen or a serial cable sees.
+
+use std::ffi::CStr;
+use std::fmt;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
+use std::os::unix::fs::OpenOptionsExt;
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::services::{DAEMON_ENV, K3S_ENV, STEADY_INTERFACE};
+use crate::{Root, tool};
+
+const PERIOD: Duration = Duration::from_secs(10);
+const DAEMON_METRICS: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 9479);
+/// The starts of the names of interfaces by which nobody reaches the device.
+const INNER_INTERFACES: [&str; 5] = ["lo", STEADY_INTERFACE, "cni", "flannel", "veth"];
+/// In characters.
+const LONGEST_LINE: usize = 600;
+
+/// The device's state.
+#[derive(Default, PartialEq)]
+pub struct Status {
+    release: String,
+    name: String,
+    addresses: Vec<IpAddr>,
+    problems: Vec<String>,
+    sideload: Option<String>,
+}
+
+/// Prints the status on every console whenever it changes.
+pub fn run(root: &Root) -> ! {
+    let mut shown = None;
+    loop {
+        let status = Some(Status::gather(root));
+        if let Some(status) = status.as_ref().filter(|_| status != shown) {
+            for name in root.read("sys/class/tty/console/active").unwrap_or_default().split_whitespace() {
+                // A serial port with nothing on it must not hold up the screen.
+                let mut options = File::options();
+                options.write(true).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
+                let console = options.open(root.path("dev").join(name));
+                if let Err(error) = console.and_then(|mut console| console.write_all(format!("\n{status}").as_bytes()))
+                {
+                    eprintln!("cannot write to {name}: {error}");
+                }
+            }
+        }
+        shown = status;
+        std::thread::sleep(PERIOD);
+    }
+}
+
+impl Status {
+    /// Looks at the running system.
+    pub fn gather(root: &Root) -> Self {
+        let mut status = Self { addresses: addresses(), ..Self::from_files(root) };
+        let systemctl = |arguments: &[&str]| tool::run(Command::new("systemctl").args(arguments));
+        match systemctl(&["list-units", "--state=failed", "--plain", "--no-legend"]) {
+            Ok(failed) => {
+                let units = failed.lines().filter_map(|line| line.split_whitespace().next());
+                status.problems.extend(units.map(|unit| format!("{unit} has failed")));
+            }
+            Err(error) => status.problems.push(error.to_string()),
+        }
+        if root.path(K3S_ENV).exists() && systemctl(&["is-active", "hibernal-control-plane.service"]).is_err() {
+            status.problems.push("waiting for Kubernetes to start".into());
+        } else if root.path(DAEMON_ENV).exists() && !daemon_is_ready() {
+            status.problems.push("waiting for hibernald to reach the API server".into());
+        }
+        if rustix::fs::statvfs(root.path("var")).is_ok_and(|data| data.f_bavail < data.f_blocks / 10) {
+            status.problems.push("the data partition is nearly full".into());
+        }
+        status
+    }
+
+    fn from_files(root: &Root) -> Self {
+        let text = |path| root.read(path).unwrap_or_default().trim().to_owned();
+        let mut problems = root.notices();
+        if !text("sys/fs/cgroup/cgroup.controllers").split(' ').any(|name| name == "memory") {
+            problems.push("the kernel's memory cgroup is off, and k3s needs it".into());
+        }
+        let outcome = serde_json::from_str::<Value>(&text("var/lib/hibernal/daemon/last-sideload.json")).ok();
+        let sideload = outcome.map(|outcome| {
+            let verdict = if outcome["ok"] == true { "ok" } else { "FAILED" };
+            format!("{verdict}: {}", outcome["reason"].as_str().unwrap_or_default())
+        });
+        let (release, name) = (text("usr/lib/hibernal/release"), text("proc/sys/kernel/hostname"));
+        Self { release, name, addresses: Vec::new(), problems, sideload }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "Hibernal {}", self.release)?;
+        let mut row = |label: &str, text: &str| {
+            let inert = text.chars().take(LONGEST_LINE).map(|c| if c.is_control() { ' ' } else { c });
+            writeln!(f, "  {label:<15}{}", inert.collect::<String>())
+        };
+        row("Name:", &format!("{0} ({0}.local)", self.name))?;
+        let addresses = self.addresses.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" ");
+        row("Address:", if addresses.is_empty() { "none" } else { &addresses })?;
+        row("Health:", self.problems.first().map_or("ok", String::as_str))?;
+        self.problems.iter().skip(1).try_for_each(|problem| row("", problem))?;
+        row("Last sideload:", self.sideload.as_deref().unwrap_or("none"))
+    }
+}
+
+fn daemon_is_ready() -> bool {
+    const READY: &[u8; 12] = b"HTTP/1.1 200";
+    let ask = || {
+        let (mut stream, mut answer) = (TcpStream::connect(DAEMON_METRICS)?, [0; READY.len()]);
+        stream.set_read_timeout(Some(PERIOD))?;
+        stream.write_all(b"GET /readyz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
+        stream.read_exact(&mut answer).map(|()| answer)
+    };
+    ask().is_ok_and(|answer| answer == *READY)
+}
+
+/// The addresses at which the device can be reached.
+fn addresses() -> Vec<IpAddr> {
+    let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
+    // SAFETY: getifaddrs gives a list whose entries, names and addresses are valid until freeifaddrs, and nothing
+    // borrowed from it is kept. An address is null, or has the type that its family says.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return found;
+        }
+        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            let (name, address) = (CStr::from_ptr(entry.ifa_name).to_string_lossy(), entry.ifa_addr);
+            if address.is_null() || INNER_INTERFACES.iter().any(|inner| name.starts_with(inner)) {
+                continue;
+            }
+            match i32::from((*address).sa_family) {
+                libc::AF_INET => {
+                    found.push((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into());
+                }
+                libc::AF_INET6 => {
+                    let address = Ipv6Addr::from((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr);
+                    found.extend((!address.is_unicast_link_local()).then_some(IpAddr::V6(address)));
+                }
+                _ => {}
+            }
+        }
+        libc::freeifaddrs(list);
+    }
+    found.sort();
+    found.dedup();
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::root::scratch;
+
+    #[test]
+    fn the_console_shows_name_address_version_health_and_the_last_sideload() {
+        let (_folder, root) = scratch();
+        root.write("usr/lib/hibernal/release", "1.2.3 for rpi4\n").unwrap();
+        root.write("proc/sys/kernel/hostname", "shed\n").unwrap();
+        root.write("sys/fs/cgroup/cgroup.controllers", "cpu memory pids\n").unwrap();
+        root.write("var/lib/hibernal/daemon/last-sideload.json", r#"{"ok": false, "reason": "a\u001b[2Jb"}"#).unwrap();
+        let status = Status { addresses: vec![[192, 0, 2, 7].into()], ..Status::from_files(&root) };
+        let expected = "Hibernal 1.2.3 for rpi4
+  Name:          shed (shed.local)
+  Address:       192.0.2.7
+  Health:        ok
+  Last sideload: FAILED: a [2Jb
+";
+        assert_eq!(status.to_string(), expected);
+    }
+
+    #[test]
+    fn a_missing_memory_cgroup_and_every_notice_are_shown() {
+        let (_folder, root) = scratch();
+        root.write("sys/fs/cgroup/cgroup.controllers", "cpu pids\n").unwrap();
+        root.notify("configuration", "line 3:\nwrong").unwrap();
+        let text = Status::from_files(&root).to_string();
+        assert!(
+            text.contains("Health:        line 3: wrong\n                 the kernel's memory cgroup is off"),
+            "{text}"
+        );
+    }
+}

@@ -1,0 +1,79 @@
+//! `hibernal-device STEP`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use clap::Parser;
+use hibernal_device::{Root, access, certificates, configure, console, datastore, disk, first_boot, stick};
+
+/// The steps of a Hibernal appliance. Its systemd units run them.
+#[derive(Parser)]
+#[command(version)]
+enum Step {
+    /// Adopt the boot partition's configuration if the device has none, and set up this boot from it
+    Configure,
+    /// Succeed if a block device is, or is part of, the disk that holds the root
+    OnBootDisk {
+        /// The device's folder in sysfs
+        device: PathBuf,
+    },
+    /// Wait for the API server, and give hibernald its rights
+    GrantAccess,
+    /// Delete the first bundles that hibernald has dealt with
+    DropFirstBundles,
+    /// Mount a USB stick in the sideload folder
+    MountStick {
+        /// The kernel's name for it, such as sdb1
+        device: String,
+    },
+    /// Undo mount-stick
+    UnmountStick {
+        /// The kernel's name for it, such as sdb1
+        device: String,
+    },
+    /// Replace a damaged datastore with its last backup
+    CheckDatastore,
+    /// Back up the datastore
+    BackUpDatastore,
+    /// Succeed if a certificate of the control plane expires soon
+    RenewalDue,
+    /// Issue the certificates of the test image's kube-apiserver
+    CertifyApiserver,
+    /// Print the device's state
+    Status,
+    /// Show the device's state on its consoles, whenever it changes
+    Console,
+}
+
+/// To systemd's `ExecCondition`, every lower status means no and only this one means failure.
+const FAILED: u8 = 255;
+
+fn run(step: Step, root: &Root) -> anyhow::Result<bool> {
+    match step {
+        Step::OnBootDisk { device } => return disk::holds_root(&device),
+        Step::RenewalDue => return certificates::renewal_due(root, SystemTime::now()),
+        Step::Configure => configure::run(root)?,
+        Step::GrantAccess => access::run(root)?,
+        Step::DropFirstBundles => first_boot::drop_finished_bundles(root)?,
+        Step::MountStick { device } => stick::mount(root, &device)?,
+        Step::UnmountStick { device } => stick::unmount(root, &device)?,
+        Step::CheckDatastore => datastore::check(root)?,
+        Step::BackUpDatastore => datastore::back_up(root)?,
+        Step::CertifyApiserver => certificates::certify_apiserver(root, SystemTime::now())?,
+        Step::Status => print!("{}", console::Status::gather(root)),
+        Step::Console => console::run(root),
+    }
+    Ok(true)
+}
+
+fn main() -> ExitCode {
+    match run(Step::parse(), &Root::new("/")) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("hibernal-device: {error:#}");
+            ExitCode::from(FAILED)
+        }
+    }
+}

@@ -1,0 +1,44 @@
+# Everything that hibernald asks of the API server in its own name.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: hibernald}
+rules:
+  - {apiGroups: [hibernal.dev], resources: [wasmoperators], verbs: [get, list, watch]}
+  - {apiGroups: [hibernal.dev], resources: [wasmoperators/status], verbs: [patch]}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [wasmoperators.hibernal.dev]
+    verbs: [create, patch]
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Operators' environment, files and pull secrets, and the front proxy's authority
+  - {apiGroups: [""], resources: [configmaps, secrets], verbs: [get, list, watch]}
+  # Operators and the bundle installer act as their own ServiceAccounts.
+  - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
+  # The management API
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1alpha1.manage.hibernal.dev]
+    verbs: [get, create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: hibernald}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: hibernald}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: hibernald}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: hibernald, namespace: kube-system}
+rules:
+  - {apiGroups: [""], resources: [services], resourceNames: [hibernal-manage], verbs: [get, create, patch, delete]}
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [hibernal-manage]
+    verbs: [get, create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: hibernald, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hibernald}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: hibernald}]

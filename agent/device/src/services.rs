@@ -1,0 +1,147 @@
+//! The settings of k3s and `hibernald`. Each one's unit starts only if its `.env` file exists.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use anyhow::Result;
+use hibernal_config::{Config, Role};
+use serde_json::{Value, json};
+
+use crate::root::DAEMON_USER;
+use crate::{Root, access};
+
+/// The dummy interface and its address, as `10-hibernal0.network` has them.
+pub(crate) const STEADY_INTERFACE: &str = "hibernal0";
+pub(crate) const STEADY_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 254));
+/// Present on a device that runs `hibernald`.
+pub(crate) const DAEMON_ENV: &str = "run/hibernal/hibernald.env";
+/// Present on a configured device.
+pub(crate) const K3S_ENV: &str = "run/hibernal/k3s.env";
+const TRUST: &str = "run/hibernal/trust.pub";
+const MANAGE_PORT: u16 = 9480;
+const LARGEST_QUOTA: u64 = 8 << 30;
+
+/// `data_size` is that of the data partition, in bytes.
+pub(crate) fn write(root: &Root, config: &Config, data_size: u64) -> Result<()> {
+    root.write("run/hibernal/k3s/device.yaml", &format!("{:#}\n", k3s(config)))?;
+    root.write(K3S_ENV, if config.role == Role::Agent { "K3S_COMMAND=agent\n" } else { "K3S_COMMAND=server\n" })?;
+    // Each daemon runs every operator in its cluster, so a cluster has one.
+    if config.join.is_none() {
+        root.write("run/hibernal/hibernald.kubeconfig", &access::daemon_kubeconfig(config)?)?;
+        root.write_for(DAEMON_USER, TRUST, &config.trust_pem())?;
+        root.write(DAEMON_ENV, &format!("HIBERNALD_FLAGS={}\n", daemon_flags(config, data_size).join(" ")))?;
+    }
+    Ok(())
+}
+
+fn k3s(config: &Config) -> Value {
+    let mut settings = json!({"node-name": config.name});
+    let mut set = |key: &str, value: Value| {
+        if !value.is_null() {
+            settings[key] = value;
+        }
+    };
+    set("server", json!(config.join));
+    set("token", json!(config.seed.as_ref().map(|seed| &seed.token)));
+    match (config.network.address, config.role) {
+        // No other node can rely on a leased address, so this one is alone, and need not notice when the lease changes.
+        (None, Role::Single) => {
+            set("node-ip", json!(STEADY_ADDRESS));
+            set("flannel-iface", json!(STEADY_INTERFACE));
+            set("flannel-backend", json!("host-gw"));
+        }
+        (address, _) => {
+            set("node-ip", json!(address.map(|address| address.addr())));
+            set("flannel-iface", json!(config.network.interface));
+        }
+    }
+    if config.role != Role::Agent {
+        set("tls-san", json!(config.server_names()));
+        set("agent-token", json!(config.seed.as_ref().and_then(|seed| seed.agent_token.as_ref())));
+    }
+    match config.role {
+        // On a slow disk a lone server would lose the election to nobody, and exit.
+        Role::Single => {
+            set("kube-controller-manager-arg", json!(["leader-elect=false"]));
+            set("kube-scheduler-arg", json!(["leader-elect=false"]));
+        }
+        Role::Server if config.join.is_none() => set("cluster-init", json!(true)),
+        Role::Server | Role::Agent => {}
+    }
+    settings
+}
+
+fn daemon_flags(config: &Config, data_size: u64) -> Vec<String> {
+    // Only other servers' API servers need to reach the management API over the network.
+    let shared = config.network.address.filter(|_| config.role == Role::Server);
+    let manage = SocketAddr::new(shared.map_or(STEADY_ADDRESS, |address| address.addr()), MANAGE_PORT);
+    // Half of the partition is always left for k3s, which deletes images and evicts Pods when space runs out.
+    let quota = (data_size / 4).min(LARGEST_QUOTA);
+    let mut flags = vec![
+        format!("--node-name={}", config.name),
+        format!("--disk-class={}", config.disk_class),
+        format!("--manage-addr={manage}"),
+        format!("--swap-quota={quota}"),
+        format!("--store-quota={quota}"),
+    ];
+    if !config.trusted_keys.is_empty() {
+        flags.push(format!("--trust=/{TRUST}"));
+    }
+    flags
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use hibernal_config::Seed;
+
+    use super::*;
+    use crate::root::scratch;
+
+    fn device(role: Role, address: Option<&str>, join: Option<&str>) -> Config {
+        let seed = Seed::generate("shed", SystemTime::now()).unwrap();
+        let seed = Some(if join.is_some() { seed.for_joining(role).unwrap() } else { seed });
+        let mut config = Config { role, join: join.map(Into::into), seed, ..Config::named("shed") };
+        config.network.address = address.map(|address| address.parse().unwrap());
+        config.check().unwrap();
+        config
+    }
+
+    #[test]
+    fn a_single_node_does_not_depend_on_its_lease_and_holds_no_election() {
+        let settings = k3s(&device(Role::Single, None, None));
+        assert_eq!(settings["node-ip"], "203.0.113.254");
+        assert_eq!(settings["tls-san"], json!(["shed", "shed.local"]));
+        assert_eq!(settings["kube-scheduler-arg"], json!(["leader-elect=false"]));
+        let network = include_str!("../../../rootfs-overlay/usr/lib/systemd/network/10-hibernal0.network");
+        assert!(network.contains(&format!("Name={STEADY_INTERFACE}\n")));
+        assert!(network.contains(&format!("Address={STEADY_ADDRESS}/")));
+    }
+
+    #[test]
+    fn only_the_first_server_starts_the_cluster_and_runs_the_daemon() {
+        let url = Some("https://192.0.2.1:6443");
+        for (role, join, command) in
+            [(Role::Server, None, "server"), (Role::Server, url, "server"), (Role::Agent, url, "agent")]
+        {
+            let ((_folder, root), config) = (scratch(), device(role, Some("192.0.2.7/24"), join));
+            write(&root, &config, 1 << 30).unwrap();
+            let settings: Value = serde_json::from_str(&root.read("run/hibernal/k3s/device.yaml").unwrap()).unwrap();
+            assert_eq!(root.read(K3S_ENV).unwrap(), format!("K3S_COMMAND={command}\n"));
+            assert_eq!((settings["server"].as_str(), &settings["node-ip"]), (join, &json!("192.0.2.7")));
+            assert_eq!(settings["token"], config.seed.unwrap().token);
+            assert_eq!(settings["cluster-init"] == true, join.is_none());
+            assert_eq!(settings.get("agent-token").is_some(), role == Role::Server);
+            assert_eq!(root.path(DAEMON_ENV).exists(), join.is_none());
+            assert!(settings.get("kube-scheduler-arg").is_none());
+        }
+    }
+
+    #[test]
+    fn swap_and_modules_leave_half_of_the_partition() {
+        let flags = |size| daemon_flags(&device(Role::Single, Some("192.0.2.7/24"), None), size)[2..].join(" ");
+        let manage = "--manage-addr=203.0.113.254:9480";
+        assert_eq!(flags(4_000_000_000), format!("{manage} --swap-quota=1000000000 --store-quota=1000000000"));
+        assert_eq!(flags(1 << 40), format!("{manage} --swap-quota=8589934592 --store-quota=8589934592"));
+    }
+}
