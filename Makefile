@@ -50,6 +50,7 @@ tools:
 	scripts/install-tools control-plane kubectl
 
 test: dist tools
+	scripts/install-registry
 	$(CARGO) test $(PROFILE) --locked $(PACKAGES) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
 
@@ -70,3 +71,6 @@ bench-quick: BENCH_FLAGS += --quick
 bench bench-quick: dist tools
 	operators/go/build.sh native $(NATIVE)/ring-go
 	$(NATIVE)/bench $(BENCH_FLAGS)
+
+include image/image.mk
+include hw-tests/appliance.mk

@@ -1,0 +1,39 @@
+# Disk images. docs/appliance.md describes these targets.
+
+BOARD ?= x86_64
+MACHINE = $(shell sed -n 's/^machine=//p' image/boards/$(BOARD)/settings)
+# kube-apiserver and kine are at hand only for this machine's own architecture.
+ifeq ($(MACHINE),$(shell uname -m))
+DEVICE_BUILD = native
+DEVICE_PROGRAMS = $(NATIVE)
+TEST_VARIANT = test-apiserver
+else
+DEVICE_BUILD = cross
+DEVICE_PROGRAMS = $(HIBERNAL_CACHE)/target-cross/$(MACHINE)-unknown-linux-gnu/release
+TEST_VARIANT = test-bare
+endif
+
+SHELL_SCRIPTS += $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' image)
+
+.PHONY: image test-image cross known-board k3s-files device-tools
+
+# k3s comes first, so that a build without it fails before the long part.
+image: k3s-files $(DEVICE_BUILD)
+	image/debian/build $(BOARD) k3s $(DEVICE_PROGRAMS) dist/images/hibernal-$(BOARD).img
+
+test-image: known-board $(DEVICE_BUILD)
+	image/debian/build $(BOARD) $(TEST_VARIANT) $(DEVICE_PROGRAMS) dist/images/hibernal-$(BOARD)-$(TEST_VARIANT).img
+
+cross: known-board
+	image/cross-build $(MACHINE)
+
+k3s-files: known-board
+	image/k3s/fetch $(shell sed -n 's/^arch=//p' image/boards/$(BOARD)/settings)
+
+known-board:
+	$(if $(MACHINE),@:,$(error unknown BOARD '$(BOARD)'; choose from $(notdir $(wildcard image/boards/*))))
+
+# The tests of agent/device run the programs that it runs on a device.
+test: device-tools
+device-tools:
+	bash -c 'source image/lib.sh && need sqlite3:sqlite3 sfdisk:fdisk'

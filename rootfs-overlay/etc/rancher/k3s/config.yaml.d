@@ -1,0 +1,1 @@
+../../../run/hibernal/k3s
