@@ -77,18 +77,19 @@ fn squeeze(results: &Results) -> Option<Finding> {
 /// How much the idle PSS grows from one host to another, per `added` unit: in all, and without the daemon's own code.
 ///
 /// The second is judged. How much of that code is mapped in varies by megabytes between runs, whatever the guests are.
-fn growth(from: &Row<Comparison>, to: &Row<Comparison>, added: usize) -> (f64, f64) {
+/// Rows from different builds or machines give nothing.
+fn growth(from: &Row<Comparison>, to: &Row<Comparison>, added: usize) -> Option<(f64, f64)> {
     let pss = |row: &Row<Comparison>| row.figures.hosted.idle.pss;
     let program = |row: &Row<Comparison>| row.figures.hosted.idle_profile.get(PROGRAM).copied().unwrap_or(0.0);
     let total = pss(to) - pss(from);
-    (total / added as f64, (total - (program(to) - program(from))) / added as f64)
+    (from.origin == to.origin).then(|| (total / added as f64, (total - (program(to) - program(from))) / added as f64))
 }
 
 fn more_go(results: &Results, shared: bool) -> Option<Finding> {
     let one = results.go.iter().find(|row| row.shape.operators == 1)?;
     let more = results.go.iter().rfind(|row| row.shape.operators > 1 && (row.shape.modules == 1) == shared)?;
     let operators = more.shape.operators;
-    let (total, each) = growth(one, more, operators - 1);
+    let (total, each) = growth(one, more, operators - 1)?;
     let native = more.figures.native_go.as_ref()?.idle.pss / operators as f64;
     Some(Finding {
         text: format!(
@@ -102,7 +103,7 @@ fn more_go(results: &Results, shared: bool) -> Option<Finding> {
 fn more_heap(results: &Results) -> Option<Finding> {
     let [least, .., most] = largest_heap_ring(results)[..] else { return None };
     let added = (most.shape.heap_mib - least.shape.heap_mib) * most.shape.operators;
-    let (total, each) = growth(least, most, added);
+    let (total, each) = growth(least, most, added)?;
     Some(Finding {
         text: format!("{each:.3} MiB ({total:.3} with the daemon's code), over {added} MiB added"),
         met: each <= 0.02,
@@ -128,6 +129,9 @@ fn idle_scale(results: &Results) -> Option<Finding> {
 
 fn start_up(results: &Results) -> Option<Finding> {
     let [.., small, medium, large] = &results.scale[..] else { return None };
+    if small.origin != medium.origin || medium.origin != large.origin {
+        return None;
+    }
     let [before, after] = [(small, medium), (medium, large)].map(|(from, to)| {
         1e3 * (to.figures.ready_seconds - from.figures.ready_seconds)
             / (to.shape.operators - from.shape.operators) as f64
@@ -187,6 +191,19 @@ mod tests {
         assert_eq!(idle_verdict(100, 33.0, 400.0), "**no**");
         assert_eq!(idle_verdict(100, 30.0, 290.0), "**no**");
         assert_eq!(idle_verdict(10, 3.0, 400.0), "not run at full size");
+    }
+
+    #[test]
+    fn growth_leaves_out_the_daemons_code_and_needs_one_build() {
+        let row = |pss, program, commit: &str| {
+            let mut figures = Comparison::default();
+            figures.hosted.idle.pss = pss;
+            figures.hosted.idle_profile.insert(PROGRAM.into(), program);
+            let origin = Origin { commit: commit.into(), ..Origin::default() };
+            Row { shape: Shape { operators: 1, modules: 1, heap_mib: 0 }, origin, figures }
+        };
+        assert_eq!(growth(&row(10.0, 4.0, "a"), &row(18.0, 10.0, "a"), 2), Some((4.0, 1.0)));
+        assert_eq!(growth(&row(10.0, 4.0, "a"), &row(18.0, 10.0, "b"), 2), None);
     }
 
     #[test]
