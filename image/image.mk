@@ -15,7 +15,7 @@ endif
 
 SHELL_SCRIPTS += $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' image)
 
-.PHONY: image test-image cross known-board k3s-files device-tools
+.PHONY: image test-image cross known-board k3s-files device-tools test-aarch64
 
 # k3s comes first, so that a build without it fails before the long part.
 image: k3s-files $(DEVICE_BUILD)
@@ -37,3 +37,9 @@ known-board:
 test: device-tools
 device-tools:
 	bash -c 'source image/lib.sh && need sqlite3:sqlite3 sfdisk:fdisk'
+
+test-aarch64: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm tools
+	$(MAKE) test-image BOARD=aarch64
+	scripts/install-appliance-tools disks
+	bash -c 'source image/lib.sh && need qemu-system-aarch64:qemu-system-arm ip:iproute2 /usr/share/AAVMF/AAVMF_CODE.fd:qemu-efi-aarch64'
+	$(APPLIANCE_TESTS) aarch64::

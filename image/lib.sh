@@ -15,11 +15,11 @@ load_board() {
   source "$board_dir/settings"
 }
 
-# need PROGRAM:PACKAGE...: installs the Debian packages of missing programs, or says which to install.
+# need PROGRAM:PACKAGE... or /FILE:PACKAGE...: installs the Debian packages of those missing, or says which to install.
 need() {
   local wanted packages=()
   for wanted in "$@"; do
-    have "${wanted%%:*}" || packages+=("${wanted#*:}")
+    have "${wanted%%:*}" || [[ $wanted == /* && -e ${wanted%%:*} ]] || packages+=("${wanted#*:}")
   done
   ((${#packages[@]})) || return 0
   if ((EUID != 0)) || ! have apt-get; then die "install these packages first: ${packages[*]}"; fi
