@@ -134,7 +134,11 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
 fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fields: bool) -> Result<Vec<Manifest>> {
     let mut all: Vec<(&Path, Manifest)> = Vec::new();
     for file in files {
-        for manifest in parse_manifests(file)? {
+        let manifests = parse_manifests(file)?;
+        if manifests.is_empty() {
+            terminal::note(&format!("warning: {} holds no objects", file.display()));
+        }
+        for manifest in manifests {
             if let Some((first, _)) = all.iter().find(|(_, earlier)| earlier.key() == manifest.key()) {
                 anyhow::bail!("{}: {manifest} is already defined in {}; keep one", file.display(), first.display());
             }
@@ -147,6 +151,8 @@ fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fields:
             all.push((file, with_only_module(manifest, modules)));
         }
     }
+    // A failed export leaves an empty file, and devices delete what a new version lacks.
+    ensure!(files.is_empty() || !all.is_empty(), "the manifests hold no objects");
     let manifests: Vec<_> = all.iter().map(|(_, manifest)| manifest.clone()).collect();
     let mut named = Vec::new();
     for (file, manifest) in &all {

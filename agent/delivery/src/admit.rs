@@ -1,6 +1,6 @@
 //! Everything that happens before a change begins. A refusal here leaves the cluster and the record as they were.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -207,14 +207,17 @@ impl Delivery {
         let kept: BTreeSet<_> = manifests.iter().map(Manifest::key).collect();
         let dropped = in_order(&installed).into_iter().rev().filter(|old| !kept.contains(&old.key()));
         let dropped: Vec<_> = dropped.map(reference).collect();
-        drop(installed);
+        let installed: BTreeMap<_, _> = installed.into_iter().map(|old| (old.key(), reference(&old))).collect();
 
         let rehearse = || async {
             let mut cluster = Cluster::new(self.identities.acting_for(route.caller()).await?, name);
             cluster.try_all(manifests, version).await?;
             let mut before: Vec<Snapshot> = Vec::new();
             for manifest in in_order(manifests) {
-                before.push(cluster.snapshot(manifest).await?);
+                // Under an API version that this release adds it would look absent, and an undo would delete it.
+                let known_as =
+                    installed.get(&manifest.key()).filter(|_| manifests.iter().any(|crd| crd.defines(manifest)));
+                before.push(cluster.snapshot(known_as.unwrap_or(manifest)).await?);
             }
             for manifest in &dropped {
                 cluster.delete(manifest, true).await?;

@@ -84,6 +84,9 @@ impl Identities {
                 if self.server_is_up().await {
                     break;
                 }
+                if outage == 3 {
+                    tracing::info!("a delivery is waiting for the API server");
+                }
                 sleep(backoff(outage, Duration::from_secs(4))).await;
             }
             let error = match work().await {

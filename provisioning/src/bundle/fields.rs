@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 pub fn check(manifest: &Manifest, bundled: &[Manifest]) -> Result<bool> {
     let metadata = schema_for!(ObjectMeta).to_value();
     walk(&manifest.value()["metadata"], &metadata, &metadata, "metadata")?;
-    let Some(schema) = built_in(manifest).map(Ok).or_else(|| defined(manifest, bundled)).transpose()? else {
+    let Some(schema) = built_in(manifest).or_else(|| defined(manifest, bundled)).transpose()? else {
         ensure!(manifest.group_version().0 != hibernal_api::GROUP, "{} has no such kind", hibernal_api::GROUP);
         return Ok(false);
     };
@@ -24,10 +24,13 @@ pub fn check(manifest: &Manifest, bundled: &[Manifest]) -> Result<bool> {
     walk(&body.into(), &schema, &schema, "").map(|()| true)
 }
 
-fn built_in(manifest: &Manifest) -> Option<Value> {
-    fn of<K: Resource + JsonSchema>(manifest: &Manifest) -> Option<Value> {
-        (manifest.value()["apiVersion"] == K::API_VERSION && manifest.kind() == K::KIND)
-            .then(|| schema_for!(K).to_value())
+fn built_in(manifest: &Manifest) -> Option<Result<Value>> {
+    fn of<K: Resource + JsonSchema>(manifest: &Manifest) -> Option<Result<Value>> {
+        let meant = manifest.value()["apiVersion"] == K::API_VERSION && manifest.kind().eq_ignore_ascii_case(K::KIND);
+        meant.then(|| {
+            ensure!(manifest.kind() == K::KIND, "write the kind as {}", K::KIND);
+            Ok(schema_for!(K).to_value())
+        })
     }
     let kinds = [
         of::<CustomResourceDefinition>,
@@ -181,6 +184,7 @@ mod tests {
             (operator(json!({"suspend": "no"})), "spec.suspend must be true or false"),
             (object("hibernal.dev/v1", "WasmOperator", json!({})), r#"has no version "v1""#),
             (object("hibernal.dev/v1alpha1", "Wasmoperator", json!({})), "has no such kind"),
+            (object("v1", "Configmap", json!({})), "write the kind as ConfigMap"),
             (object("v1", "ConfigMap", json!({"spec": {}})), r#"unknown field "spec""#),
             (object("b.test/v1", "Valve", json!({"metadata": {"lables": {}}})), r#"unknown field "metadata.lables""#),
             (object("rbac.authorization.k8s.io/v1", "Role", rules), r#"unknown field "rules[0].verb""#),
