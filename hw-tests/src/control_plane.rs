@@ -25,6 +25,8 @@ pub struct ControlPlaneOptions {
     pub apiserver_flags: Vec<String>,
     /// Whether etcd syncs its writes to disk, as it does in production. Tests are quicker without.
     pub durable: bool,
+    /// Whether to run kube-apiserver on etcd even where k3s is installed, for tests that talk to etcd.
+    pub needs_etcd: bool,
 }
 
 /// An API server with RBAC, ServiceAccount tokens and a front proxy, and with no kubelet or controller manager.
@@ -57,7 +59,8 @@ impl ControlPlane {
         let kubeconfig = credentials.kubeconfig("admin", Some("system:masters"))?;
         let config = read_config(&kubeconfig).await?;
         let client = Client::try_from(config.clone())?;
-        let etcd = if use_k3s() { None } else { Some(Etcd::start(dir.path(), options.durable).await?) };
+        let etcd =
+            if use_k3s() && !options.needs_etcd { None } else { Some(Etcd::start(dir.path(), options.durable).await?) };
         let mut this = Self { server: None, etcd, options, port, credentials, kubeconfig, config, client, dir };
         this.resume().await?;
         Ok(this)

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use hibernal_hw_tests::{Guest, Operator, Ring};
 use serde_json::json;
-use tokio::time::{Instant, interval, sleep_until};
+use tokio::time::{Instant, interval, sleep, sleep_until};
 
 use crate::support::{Lab, millis, seconds};
 
@@ -41,11 +41,13 @@ async fn a_periodic_operator_is_restored_before_its_event_even_after_a_restart()
     }
     lab.undisturbed(&operators).await?;
 
-    // No host could predict the first period unless it remembered.
+    // After a restart one event gives the phase. Only a host that remembered the period can predict the next.
     lab.host.terminate().await?;
-    ring.begin().await?;
     lab.restart_host().await?;
-    event = ring.arrival().await?.into();
+    lab.host.swapped(&operators).await?;
+    sleep(seconds(2)).await;
+    event = Instant::now();
+    ring.send().await?;
     assert_eq!(next_period(&lab, &mut ring, &operators[0], &mut event).await?, (true, true));
     Ok(())
 }

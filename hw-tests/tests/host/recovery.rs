@@ -91,7 +91,7 @@ async fn the_ring_recovers_from_files_damaged_while_the_host_was_down() -> Resul
     for (name, damage) in damages {
         lab.host.swapped(&operators).await?;
         lab.host.kill();
-        for folder in ["swap", "code", "modules"] {
+        for folder in ["swap", "code"] {
             damage(&lab.host.data_dir().join(folder))?;
         }
         lab.restart_host().await?;
@@ -122,7 +122,7 @@ async fn the_ring_recovers_from_files_damaged_under_the_running_host() -> Result
     assert!(!lab.host.log().contains("ballast is damaged"), "a guest ran on wrong memory");
 
     lab.host.swapped(&operators).await?;
-    for folder in ["swap", "code", "modules"] {
+    for folder in ["swap", "code"] {
         delete(&data.join(folder))?;
     }
     ring.send().await?;

@@ -28,9 +28,9 @@ async fn a_bad_module_gives_ready_false_with_the_cause() -> Result<()> {
     let inside = |path: &str| json!({"url": format!("file://{}/{path}", host.module_dir().display())});
 
     let cases = [
-        ("truncated", json!({"url": host.add_file("cut.wasm", &good[..good.len() / 2])?}), "end-of-file"),
-        ("text", json!({"url": host.add_file("text.wasm", b"#!/bin/sh\necho hello\n")?}), "not WebAssembly"),
-        ("empty", json!({"url": host.add_file("empty.wasm", b"")?}), "not WebAssembly"),
+        ("truncated", json!({"url": host.add_file("cut.wasm", &good[..good.len() / 2])?}), "is truncated"),
+        ("text", json!({"url": host.add_file("text.wasm", b"#!/bin/sh\necho hello\n")?}), "not a WebAssembly module"),
+        ("empty", json!({"url": host.add_file("empty.wasm", b"")?}), "not a WebAssembly module"),
         ("core-import", json!({"url": host.add_file("core.wasm", &core)?}), "launch"),
         ("component-import", json!({"url": host.add_file("component.wasm", &component)?}), "example:elsewhere/rockets"),
         (
@@ -42,7 +42,7 @@ async fn a_bad_module_gives_ready_false_with_the_cause() -> Result<()> {
         ("dot-dot", inside("../outside.wasm"), "--module-dir"),
         ("symlink", inside("link.wasm"), "--module-dir"),
         ("absent", inside("absent.wasm"), "absent.wasm"),
-        ("oversized", json!({"url": oversized}), "limit"),
+        ("oversized", json!({"url": oversized}), "the limit is 512 MiB"),
     ];
     let mut refused = Vec::new();
     for (name, module, cause) in &cases {
@@ -52,7 +52,6 @@ async fn a_bad_module_gives_ready_false_with_the_cause() -> Result<()> {
     for (operator, cause) in &refused {
         let status = operator.reaches(&lab.cluster, cause, |status| status.message.contains(*cause)).await?;
         assert_eq!(status.ready, Some(false), "{}: {status:?}", operator.name);
-        println!("{}: {}: {}", operator.name, status.reason, status.message);
     }
 
     let url = host.add_module("mended.wasm", &good).await?;
