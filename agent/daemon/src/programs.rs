@@ -4,12 +4,16 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use hibernal_sandbox::{LoadError, ModuleDigest, Program, Runtime};
+use hibernal_sandbox::{LoadError, Loading, ModuleDigest, Program, Runtime};
+use hibernal_swap::{DiskClass, Store};
 use parking_lot::Mutex;
 
 use crate::compiler::{Compiler, INVALID_MODULE};
 use crate::failure::Failure;
 use crate::source::Module;
+
+/// With less of the flash budget left than this, a module's tables stay in RAM.
+const SPILL_BUDGET: u64 = 32 << 20;
 
 /// What is known about one module. An operator holds on to it between starts, so that a crash loop does not load
 /// the code again, nor a bad module go back to the compiler.
@@ -19,12 +23,13 @@ pub struct Claim(tokio::sync::Mutex<Option<Result<Arc<Program>, Failure>>>);
 pub struct Programs {
     runtime: Arc<Runtime>,
     compiler: Compiler,
+    store: Store,
     claims: Mutex<HashMap<ModuleDigest, Weak<Claim>>>,
 }
 
 impl Programs {
-    pub fn new(runtime: Arc<Runtime>, compiler: Compiler) -> Self {
-        Self { runtime, compiler, claims: Mutex::default() }
+    pub fn new(runtime: Arc<Runtime>, compiler: Compiler, store: Store) -> Self {
+        Self { runtime, compiler, store, claims: Mutex::default() }
     }
 
     pub fn claim(&self, module: ModuleDigest) -> Arc<Claim> {
@@ -65,8 +70,14 @@ impl Programs {
     }
 
     async fn load(&self, module: ModuleDigest) -> Result<Result<Program, LoadError>, Failure> {
-        let runtime = self.runtime.clone();
-        tokio::task::spawn_blocking(move || runtime.load(module)).await.map_err(Failure::internal)
+        let (runtime, store) = (self.runtime.clone(), self.store.clone());
+        let load = move || {
+            let disk = store.stats();
+            let spill = disk.budget_left.is_none_or(|left| left >= SPILL_BUDGET);
+            let loaded = runtime.load(module, Loading { spill, read_ahead: disk.class == DiskClass::Hdd });
+            loaded.inspect(|program| store.charge(program.spilled_bytes()))
+        };
+        tokio::task::spawn_blocking(load).await.map_err(Failure::internal)
     }
 }
 

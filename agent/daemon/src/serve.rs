@@ -103,12 +103,13 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let setup = set_up(required).await?;
     let delivery = delivery::start(&options.delivery, &setup)?;
+    let store = open_store(&setup.data_dir, &options)?;
     let clock = Clock::start();
     let host = Arc::new(Host {
         upstream: Upstream::new(&setup.config, setup.client.clone())?,
         sources: Sources::new(&options.module_dir, delivery.clone())?,
-        programs: Programs::new(setup.runtime.clone(), Compiler::new(options.compile_memory)),
-        store: open_store(&setup.data_dir, &options)?,
+        programs: Programs::new(setup.runtime.clone(), Compiler::new(options.compile_memory), store.clone()),
+        store,
         governor: Governor::new(clock, options.memory_budget.map(NonZeroU64::get)),
         operators: Default::default(),
         reports: Reports::start(setup.client.clone(), setup.node_name.clone()),

@@ -153,8 +153,8 @@ impl Drop for Lease {
     }
 }
 
-/// Runs `load`, and keeps the allocations that it makes in a file in `folder` where that is possible.
-pub(crate) fn scope<T>(folder: &Path, load: impl FnOnce() -> T) -> (T, Lease) {
+/// Runs `load`, and keeps the allocations that it makes in a file in `folder`, if there is one and it suits.
+pub(crate) fn scope<T>(folder: Option<&Path>, load: impl FnOnce() -> T) -> (T, Lease) {
     struct Close;
     impl Drop for Close {
         fn drop(&mut self) {
@@ -164,7 +164,9 @@ pub(crate) fn scope<T>(folder: &Path, load: impl FnOnce() -> T) -> (T, Lease) {
         }
     }
 
-    let Some(arena) = ARENA.get_or_init(|| Arena::create(folder)) else { return (load(), Lease(0..0)) };
+    let Some(arena) = folder.and_then(|folder| ARENA.get_or_init(|| Arena::create(folder)).as_ref()) else {
+        return (load(), Lease(0..0));
+    };
     let _turn = TURN.lock();
     let first = first_gap();
     CURSOR.set(Some(Cursor { first, end: first, next: first * BLOCK_BYTES }));

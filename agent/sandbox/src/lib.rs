@@ -24,5 +24,5 @@ pub use context::{Launch, Output};
 pub use engine::{Target, engine_id};
 pub use files::{FileError, FileTree, Files};
 pub use guest::{End, Guest, Meter, Step};
-pub use program::{LoadError, Program, Runtime};
+pub use program::{LoadError, Loading, Program, Runtime};
 pub use wait::{Ticker, Timers};

@@ -35,6 +35,15 @@ pub enum LoadError {
     Link(String),
 }
 
+/// How code is to be loaded, which depends on the disk.
+#[derive(Clone, Copy, Debug)]
+pub struct Loading {
+    /// Whether wasmtime's tables may be written to disk to take them out of RAM.
+    pub spill: bool,
+    /// Whether a missing code page brings its neighbours with it. That saves seeks, and costs page cache.
+    pub read_ahead: bool,
+}
+
 /// The engines and system interfaces that all guests share.
 pub struct Runtime {
     id: String,
@@ -72,17 +81,17 @@ impl Runtime {
     }
 
     /// Checks and maps the compiled code of a module. This reads the whole entry.
-    pub fn load(self: &Arc<Self>, module: ModuleDigest) -> Result<Program, LoadError> {
+    pub fn load(self: &Arc<Self>, module: ModuleDigest, how: Loading) -> Result<Program, LoadError> {
         let path = self.entry(module);
         let unusable = |detail: String| LoadError::NotCached { path: path.clone(), detail };
-        let (file, stamp) = open_entry(&path, module).map_err(|error| unusable(error.to_string()))?;
+        let (file, stamp) = open_entry(&path, module, how).map_err(|error| unusable(error.to_string()))?;
         // Through the descriptor, so that what is mapped is what was checked.
         let checked = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let refused = |error: wasmtime::Error| unusable(format!("{error:#}"));
         let unlinked = |error: wasmtime::Error| LoadError::Link(format!("{error:#}"));
 
         let kind = Engine::detect_precompiled_file(&checked).map_err(refused)?;
-        let (loaded, metadata) = arena::scope(&self.cache, || {
+        let (loaded, metadata) = arena::scope(how.spill.then_some(&self.cache), || {
             if kind == Some(Precompiled::Component) {
                 // SAFETY: only the compiler and verified bundles write the cache, and the checksum holds.
                 let code =
@@ -98,19 +107,23 @@ impl Runtime {
         });
         let (linked, image) = loaded?;
         let image = image.start as usize..(image.end as usize).next_multiple_of(rustix::param::page_size());
-        // SAFETY: the advice only turns read-ahead off, for the mapping that `linked` keeps alive.
-        let _ = unsafe { rustix::mm::madvise(image.start as *mut _, image.len(), rustix::mm::Advice::Random) };
+        if !how.read_ahead {
+            // SAFETY: the advice only turns read-ahead off, for the mapping that `linked` keeps alive.
+            let _ = unsafe { rustix::mm::madvise(image.start as *mut _, image.len(), rustix::mm::Advice::Random) };
+        }
         let program = Program { runtime: self.clone(), linked, image, metadata, file, stamp, resident: Mutex::new(0) };
         program.release();
         Ok(program)
     }
 }
 
-fn open_entry(path: &Path, module: ModuleDigest) -> io::Result<(File, Stamp)> {
+fn open_entry(path: &Path, module: ModuleDigest, how: Loading) -> io::Result<(File, Stamp)> {
     let file = File::open(path)?;
     let stamp = Stamp::of(&file.metadata()?);
-    // Read-ahead would cache the file in large folios, which the kernel cannot evict in part.
-    let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+    if !how.read_ahead {
+        // Read-ahead would cache the file in large folios, which the kernel cannot evict in part.
+        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+    }
     if !code::is_sound(&file, module)? {
         return Err(io::Error::other("it is damaged"));
     }

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 static ALLOCATOR: Allocator = Allocator;
 
 const PAGE: usize = 4096;
+const LOADING: Loading = Loading { spill: true, read_ahead: false };
 
 /// Prints the 256 KiB from 64 KiB on, sleeps for a millisecond, and repeats. Part of that range is random.
 /// Its data section covers the first two pages, and it overwrites one of them with zeroes.
@@ -68,7 +69,7 @@ impl Lab {
             output: Arc::new(move |bytes| output.lock().unwrap().extend(bytes)),
             memory_limit: 1 << 20,
         };
-        Guest::new(Arc::new(self.runtime.load(self.compile(wat)).unwrap()), launch)
+        Guest::new(Arc::new(self.runtime.load(self.compile(wat), LOADING).unwrap()), launch)
     }
 
     fn printed(&self) -> Vec<u8> {
@@ -169,7 +170,9 @@ fn what_cannot_run_is_named_when_it_is_loaded() {
         (r#"(component (import "wasi:gpu/draw" (instance (export "now" (func)))))"#, "wasi:gpu/draw"),
         ("(component)", "wasi:cli/run"),
     ] {
-        let Err(LoadError::Link(error)) = lab.runtime.load(lab.compile(wat)) else { panic!("{wat} was linked") };
+        let Err(LoadError::Link(error)) = lab.runtime.load(lab.compile(wat), LOADING) else {
+            panic!("{wat} was linked")
+        };
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -183,7 +186,7 @@ fn any_damage_to_compiled_code_is_found_before_it_runs() {
     let sound = std::fs::read(&entry).unwrap();
     let refused = |bytes: &[u8]| {
         std::fs::write(&entry, bytes).unwrap();
-        matches!(lab.runtime.load(digest), Err(LoadError::NotCached { .. }))
+        matches!(lab.runtime.load(digest, LOADING), Err(LoadError::NotCached { .. }))
     };
     for seed in 0..200 {
         let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), sound.clone());
@@ -219,7 +222,7 @@ fn code_can_be_compiled_for_the_other_processor_but_not_loaded() {
     let digest = lab.compile(PRINTER);
     let other = if Target::NATIVE == Target::X86_64 { Target::Aarch64 } else { Target::X86_64 };
     compile(&lab.folder.path().join("module.wasm"), None, other, &lab.runtime.entry(digest)).unwrap();
-    assert!(matches!(lab.runtime.load(digest), Err(LoadError::NotCached { .. })));
+    assert!(matches!(lab.runtime.load(digest, LOADING), Err(LoadError::NotCached { .. })));
     assert_eq!(engine_id(Target::NATIVE).unwrap(), lab.runtime.engine_id());
     assert_ne!(engine_id(other).unwrap(), lab.runtime.engine_id());
 }

@@ -46,7 +46,7 @@ pub fn cluster() -> Arc<ControlPlane> {
         unsafe { libc::atexit(stop) };
         let apiserver_flags =
             ["--watch-cache-sizes=secrets#0", "--feature-gates=CBORServingAndStorage=true"].map(String::from).into();
-        let options = ControlPlaneOptions { apiserver_flags, ..Default::default() };
+        let options = ControlPlaneOptions { apiserver_flags, needs_etcd: true, ..Default::default() };
         Arc::new(RUNTIME.block_on(ControlPlane::start_with(options)).unwrap())
     };
     CLUSTER.lock().get_or_insert_with(start).clone()
