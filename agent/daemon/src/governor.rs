@@ -140,7 +140,11 @@ pub async fn run(host: Arc<Host>) {
         tokio::time::sleep(SOONEST).await;
         tokio::select! {
             () = attention.notified() => {}
-            () = clock.sleep_until(next) => {}
+            () = clock.sleep_until(next) => continue,
+        }
+        // Most wake-ups are housekeeping that is over in a moment, and does not need a reading of its own.
+        if !state.lock().is_short() {
+            let _ = tokio::time::timeout(ROUTINE, attention.notified()).await;
         }
     }
 }

@@ -101,6 +101,11 @@ pub fn read(budget: Option<u64>) -> Memory {
     }
 }
 
+/// Whether a cgroup leaves so little room that the page cache of code competes for it.
+pub fn is_cramped() -> bool {
+    own_cgroups().iter().filter_map(|folder| Bound::of_cgroup(folder)).any(|bound| bound.limit < 1 << 30)
+}
+
 /// How much a child process could take.
 pub fn available() -> u64 {
     tightest(&own_cgroups(), None).map_or(u64::MAX, |bound| bound.limit.saturating_sub(bound.usage))

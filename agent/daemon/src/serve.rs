@@ -25,7 +25,7 @@ use crate::programs::{self, Programs};
 use crate::report::Reports;
 use crate::source::Sources;
 use crate::trim::{self, Trimmer};
-use crate::{console, controller, delivery, manage, metrics, systemd};
+use crate::{console, controller, delivery, manage, memory, metrics, systemd};
 
 const CONCURRENT_LOOKUPS: usize = 4;
 const CONCURRENT_SAVES: usize = 4;
@@ -104,6 +104,9 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
     let setup = set_up(required).await?;
     let delivery = delivery::start(&options.delivery, &setup)?;
     let store = open_store(&setup.data_dir, &options)?;
+    if memory::is_cramped() && store.stats().class != hibernal_swap::DiskClass::Hdd {
+        trim::cache_own_code_finely();
+    }
     let clock = Clock::start();
     let host = Arc::new(Host {
         upstream: Upstream::new(&setup.config, setup.client.clone())?,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
@@ -11,6 +11,8 @@ use crate::operator::Phase;
 
 /// The wait before a trim, which is also the least time between two.
 const DELAY: Duration = Duration::from_secs(2);
+/// Housekeeping frees little, so it is trimmed after only this often.
+const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Trimmer {
@@ -34,9 +36,14 @@ impl Trimmer {
 /// Trims for ever, but only after activity.
 pub async fn run(host: Arc<Host>) {
     let Trimmer { wanted, worked } = &host.trimmer;
+    let mut trimmed = Instant::now();
     loop {
         wanted.notified().await;
         tokio::time::sleep(DELAY).await;
+        while !worked.load(Relaxed) && trimmed.elapsed() < HOUSEKEEPING_PERIOD {
+            tokio::time::sleep(DELAY).await;
+        }
+        trimmed = Instant::now();
         let is_awake = |phase| matches!(phase, Phase::Starting | Phase::Running);
         let quiet = worked.load(Relaxed) && !host.operators.all().iter().any(|operator| is_awake(operator.phase()));
         trim_heap();
@@ -71,10 +78,26 @@ fn trim_heap() {
 /// When the last operator falls asleep, the daemon lets go of its own code as it does of theirs. The pages that
 /// housekeeping needs come back as they are used, and stay.
 fn unmap_own_code() {
-    unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, _: *mut libc::c_void) -> libc::c_int {
-        // SAFETY: the loader passes a valid description, with that many program headers.
-        let (base, headers) = unsafe {
-            ((*object).dlpi_addr, std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into()))
+    advise_own_code(libc::MADV_DONTNEED);
+}
+
+/// Has the executable read back page by page. The kernel caches it in large folios, and keeps each whole for one
+/// page that is in use, which costs a small cgroup tens of megabytes.
+pub fn cache_own_code_finely() {
+    advise_own_code(libc::MADV_RANDOM);
+    unmap_own_code();
+    if let Ok(executable) = std::fs::File::open("/proc/self/exe") {
+        let _ = rustix::fs::fadvise(executable, 0, None, rustix::fs::Advice::DontNeed);
+    }
+}
+
+/// Gives advice about the executable's code and constants.
+fn advise_own_code(mut advice: libc::c_int) {
+    unsafe extern "C" fn visit(object: *mut libc::dl_phdr_info, _: usize, advice: *mut libc::c_void) -> libc::c_int {
+        // SAFETY: the loader passes a valid description, with that many program headers, and our pointer.
+        let (base, headers, advice) = unsafe {
+            let headers = std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            ((*object).dlpi_addr, headers, *advice.cast::<libc::c_int>())
         };
         let page = rustix::param::page_size() as u64;
         for header in headers.iter().filter(|header| header.p_type == libc::PT_LOAD && header.p_flags & libc::PF_W == 0)
@@ -82,12 +105,12 @@ fn unmap_own_code() {
             let start = (base + header.p_vaddr).next_multiple_of(page);
             let bytes = ((base + header.p_vaddr + header.p_filesz) / page * page).saturating_sub(start);
             // SAFETY: whole pages of a read-only segment, which come back unchanged from the executable.
-            unsafe { libc::madvise(start as *mut _, bytes as usize, libc::MADV_DONTNEED) };
+            unsafe { libc::madvise(start as *mut _, bytes as usize, advice) };
         }
         // The executable comes first, and is the only one that is wanted.
         1
     }
 
-    // SAFETY: `visit` keeps nothing that it is passed.
-    unsafe { libc::dl_iterate_phdr(Some(visit), std::ptr::null_mut()) };
+    // SAFETY: `visit` keeps nothing that it is passed, and `advice` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut advice).cast()) };
 }
