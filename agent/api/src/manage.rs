@@ -126,7 +126,11 @@ pub enum UploadStatus {
     /// The device checks and stores the file.
     Verifying,
     /// The bundle's modules are stored. The client now applies its manifests, with its own credentials.
-    AwaitingManifests,
+    #[serde(rename_all = "camelCase")]
+    AwaitingManifests {
+        /// The client must write nothing later than this: the device may then be putting the old version back.
+        seconds_left: u64,
+    },
     /// The device waits for the bundle's operators to be Ready, or puts the previous version back.
     Installing,
     /// The module is stored, or the bundle installed.

@@ -44,7 +44,10 @@ pub(crate) async fn authorize(client: &Client, caller: &Caller, action: &Action)
         .body(review.to_string().into_bytes())
         .expect("the path and header are constants");
     let answer: Value = client.request(request).await.map_err(|error| {
-        Failure::new(StatusCode::SERVICE_UNAVAILABLE, format!("hibernald cannot check your rights: {error}"))
+        Failure::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("hibernald cannot check your rights: {}", crate::innermost(&error)),
+        )
     })?;
     if answer["status"]["allowed"] == true {
         return Ok(());

@@ -22,6 +22,9 @@ pub(crate) fn document(path: &str) -> Option<Value> {
     let group = json!({"apiVersion": "v1", "kind": "APIGroup", "name": GROUP, "versions": [version], "preferredVersion": version});
     match path.trim_end_matches('/') {
         "/apis" => Some(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": [group]})),
+        // Empty, since nothing here can be applied. Without them the API server logs an error at every retry.
+        "/openapi/v2" => Some(json!({"swagger": "2.0", "info": {"title": GROUP, "version": VERSION}, "paths": {}})),
+        "/openapi/v3" => Some(json!({"paths": {}})),
         BASE_PATH => {
             let resources = RESOURCES.map(|(name, kind, namespaced, verbs)| {
                 let singular = if name.contains('/') { String::new() } else { kind.to_lowercase() };

@@ -83,7 +83,7 @@ pub enum Error {
     #[error("node {0:?} serves it; this node takes over if that one stops")]
     ServedElsewhere(String),
     /// A request to the API server failed.
-    #[error("{request} failed: {source}")]
+    #[error("{request} failed: {}", innermost(source))]
     Kubernetes {
         /// The method and path.
         request: String,
@@ -93,4 +93,10 @@ pub enum Error {
     /// The API server did not answer.
     #[error("the API server did not answer in time")]
     Timeout,
+}
+
+/// The last link of the chain, which is the only one that says what happened.
+fn innermost(error: &kube::Error) -> String {
+    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    chain.last().map(ToString::to_string).unwrap_or_default()
 }

@@ -5,7 +5,7 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hibernal_api::manage::{Content, UploadRequest, UploadStatus};
 use hibernal_bundle::{Digest, limits};
@@ -26,6 +26,8 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(15 * 60);
 const STALLED_AFTER: Duration = Duration::from_secs(20);
 /// This much of a bundle holds its signature, so one that is not trusted need not arrive whole.
 const SIGNED_HEAD: u64 = 2 * limits::INDEX;
+/// How long a client may apply manifests. The installer waits half a minute more for a silent one, then undoes.
+const APPLY_WINDOW: Duration = Duration::from_secs(150);
 const INSTALL_POLL: Duration = Duration::from_millis(500);
 
 /// What a client asks of its upload.
@@ -139,14 +141,20 @@ impl Transfer {
 
     /// Waits for the install to end. If the client has left, the installer's own deadline ends it.
     async fn install(&mut self, name: &str, version: u64) -> Result<(), String> {
-        self.report(UploadStatus::AwaitingManifests);
+        let (begun, mut finished) = (Instant::now(), false);
         loop {
+            let seconds_left = APPLY_WINDOW.saturating_sub(begun.elapsed()).as_secs();
+            self.report(if finished {
+                UploadStatus::Installing
+            } else {
+                UploadStatus::AwaitingManifests { seconds_left }
+            });
             tokio::select! {
                 Some(step) = self.steps.recv() => {
-                    if matches!(step, Step::Finish) && *self.status.borrow() == UploadStatus::AwaitingManifests {
+                    if matches!(step, Step::Finish) && !finished {
                         // Fails only if the install has ended already, in which case its outcome follows.
                         let _ = self.delivery.finish_push(name, &self.caller);
-                        self.report(UploadStatus::Installing);
+                        finished = true;
                     }
                 }
                 () = sleep(INSTALL_POLL) => {}

@@ -21,6 +21,8 @@ const MAX_ACTIVE: usize = 16;
 const MAX_ACTIVE_PER_USER: usize = 4;
 /// Ended uploads stay until there are this many entries, so that a client which lost an answer can ask again.
 const MAX_REMEMBERED: usize = 64;
+/// With fewer seconds left to apply a bundle, a returning client begins anew, which renews its time.
+const LEAST_TO_RESUME: u64 = 30;
 const MAX_REQUEST_BYTES: usize = 4096;
 
 /// An upload belongs to the user who began it: nobody else can add to it, finish it or see it.
@@ -71,7 +73,7 @@ impl Uploads {
         }
 
         let _admitting = self.admission.lock().await;
-        if let Some(upload) = self.touch(&key).filter(|upload| upload.is_active() && upload.request == request) {
+        if let Some(upload) = self.touch(&key).filter(|upload| upload.can_resume() && upload.request == request) {
             return Ok(upload.reply());
         }
         self.make_room(&key)?;
@@ -128,6 +130,11 @@ impl Upload {
         !matches!(*self.status.borrow(), UploadStatus::Done { .. } | UploadStatus::Failed { .. })
     }
 
+    fn can_resume(&self) -> bool {
+        let late = matches!(*self.status.borrow(), UploadStatus::AwaitingManifests { seconds_left: ..LEAST_TO_RESUME });
+        self.is_active() && !late
+    }
+
     pub(crate) fn reply(&self) -> Response {
         self.key.reply(self.status.borrow().clone())
     }
@@ -144,7 +151,7 @@ impl Upload {
 
     /// Notes that the client has applied all the manifests that it will.
     pub(crate) async fn finish(mut self) -> Response {
-        let awaiting = |status: &UploadStatus| *status == UploadStatus::AwaitingManifests;
+        let awaiting = |status: &UploadStatus| matches!(status, UploadStatus::AwaitingManifests { .. });
         if awaiting(&self.status.borrow().clone()) && self.steps.send(Step::Finish).await.is_ok() {
             let _ = self.status.wait_for(|status| !awaiting(status)).await;
         }

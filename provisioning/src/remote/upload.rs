@@ -53,9 +53,11 @@ pub async fn upload(cluster: &Cluster, source: &Source, apply: impl AsyncFn() ->
                 patience.poll().await;
                 upload.look_up().await
             }
-            UploadStatus::AwaitingManifests => {
+            UploadStatus::AwaitingManifests { seconds_left } => {
                 if applied.is_none() {
-                    applied = Some(apply().await);
+                    let in_time = tokio::time::timeout(Duration::from_secs(seconds_left), apply());
+                    let ended = if seconds_left > 0 { in_time.await.ok() } else { None };
+                    applied = Some(ended.unwrap_or_else(|| Err(anyhow!("the time to apply the manifests ran out"))));
                 }
                 // Also after a failure: the device then sees what is missing, and puts the old version back.
                 upload.ask(Method::POST, "/finish", Vec::new()).await
@@ -139,7 +141,7 @@ impl Upload<'_> {
         let (doing, offset) = match *status {
             UploadStatus::Receiving { offset } => ("uploading", Some(offset)),
             UploadStatus::Verifying => ("verifying", None),
-            UploadStatus::AwaitingManifests => ("applying manifests", None),
+            UploadStatus::AwaitingManifests { .. } => ("applying manifests", None),
             UploadStatus::Installing => ("waiting for operators", None),
             UploadStatus::Done { .. } | UploadStatus::Failed { .. } => return,
         };
