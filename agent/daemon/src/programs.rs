@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::compiler::{Compiler, INVALID_MODULE};
 use crate::failure::Failure;
+use crate::memory;
 use crate::source::Module;
 
 /// With less of the flash budget left than this, a module's tables stay in RAM.
@@ -74,7 +75,8 @@ impl Programs {
         let load = move || {
             let disk = store.stats();
             let spill = disk.budget_left.is_none_or(|left| left >= SPILL_BUDGET);
-            let loaded = runtime.load(module, Loading { spill, read_ahead: disk.class == DiskClass::Hdd });
+            let how = Loading { spill, read_ahead: disk.class == DiskClass::Hdd, cramped: memory::is_cramped() };
+            let loaded = runtime.load(module, how);
             loaded.inspect(|program| store.charge(program.spilled_bytes()))
         };
         tokio::task::spawn_blocking(load).await.map_err(Failure::internal)

@@ -39,8 +39,11 @@ pub(crate) struct Host<Abi> {
 
 /// A store that enforces the memory limit and yields after each time slice.
 pub(crate) fn store<Abi: Send>(engine: &Engine, launch: Launch, shared: Arc<Shared>, abi: Abi) -> Store<Host<Abi>> {
-    let limiter = Limiter::new(launch.memory_limit);
+    let (limiter, fence) = (Limiter::new(launch.memory_limit), shared.fence.clone());
     let mut store = Store::new(engine, Host { launch, shared, abi, limiter });
+    if let Some(fence) = fence {
+        fence.admit(&mut store);
+    }
     store.limiter(|host| &mut host.limiter);
     store.set_epoch_deadline(1);
     store.epoch_deadline_callback(|store| {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use wasmtime::{Trap, WasmBacktrace};
 use wasmtime_wasi::I32Exit;
@@ -17,6 +18,9 @@ use crate::{Launch, Program, Timers, p1, p2};
 
 /// Room below a blocked call's deepest frame for the few shallow frames that suspend the fiber.
 const STACK_MARGIN: usize = if cfg!(debug_assertions) { 16 << 10 } else { 2 << 10 };
+
+/// How long a guest is taken to be starting.
+const START_UP: Duration = Duration::from_secs(1);
 
 /// How a step ended.
 #[derive(Debug, PartialEq)]
@@ -86,18 +90,20 @@ pub struct Guest {
     shared: Arc<Shared>,
     program: Arc<Program>,
     resident: bool,
+    /// Its program's fence still counts the code that only starting needs as in use.
+    starting: bool,
 }
 
 impl Guest {
     /// Prepares a guest, which its first step instantiates.
     pub fn new(program: Arc<Program>, launch: Launch) -> Self {
-        let shared = Shared::new();
+        let shared = Shared::new(program.fence.clone());
         let run: Run = match &program.linked {
             Linked::Module(linked) => Box::pin(p1::run(linked.clone(), launch, shared.clone())),
             Linked::Component(linked) => Box::pin(p2::run(linked.clone(), launch, shared.clone())),
         };
         program.add_resident();
-        Self { run: Some(run), shared, program, resident: true }
+        Self { run: Some(run), shared, starting: program.fence.is_some(), program, resident: true }
     }
 
     /// Runs the guest until it blocks, ends, or has had its time slice.
@@ -109,6 +115,10 @@ impl Guest {
         let run = self.run.as_mut().expect("a guest was stepped after its end");
         if !self.program.is_intact() {
             return Step::Ended(End::CodeDamaged);
+        }
+        if self.starting && self.shared.born.elapsed() > START_UP {
+            self.starting = false;
+            self.program.release();
         }
         *self.shared.blocked.lock() = None;
         let poll = || self.shared.enter(|| run.as_mut().poll(&mut Context::from_waker(waker)));

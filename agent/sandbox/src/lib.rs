@@ -8,6 +8,7 @@ mod code;
 mod context;
 mod engine;
 mod epoch;
+mod fence;
 mod files;
 mod guest;
 mod limits;

@@ -16,6 +16,7 @@ use wasmtime_wasi::p2::bindings::CommandPre;
 use crate::arena::{self, Lease};
 use crate::engine::{Kind, Target, engine, id_of};
 use crate::epoch::Epochs;
+use crate::fence::Fence;
 use crate::pagemap::Pagemap;
 use crate::{ModuleDigest, code, mapping, p1, p2};
 
@@ -42,6 +43,8 @@ pub struct Loading {
     pub spill: bool,
     /// Whether a missing code page brings its neighbours with it. That saves seeks, and costs page cache.
     pub read_ahead: bool,
+    /// Whether page cache is so scarce that it pays to track which code pages are in use.
+    pub cramped: bool,
 }
 
 /// The engines and system interfaces that all guests share.
@@ -97,21 +100,23 @@ impl Runtime {
                 let code =
                     unsafe { Component::deserialize_file(self.components.engine(), &checked) }.map_err(refused)?;
                 let linked = self.components.instantiate_pre(&code).and_then(CommandPre::new).map_err(unlinked)?;
-                Ok((Linked::Component(linked), code.image_range()))
+                Ok((Linked::Component(linked), code.image_range(), code.text().as_ptr_range()))
             } else {
                 // SAFETY: as above.
                 let code = unsafe { Module::deserialize_file(self.modules.engine(), &checked) }.map_err(refused)?;
                 let linked = p1::link(&self.modules, &code).map_err(unlinked)?;
-                Ok((Linked::Module(linked), code.image_range()))
+                Ok((Linked::Module(linked), code.image_range(), code.text().as_ptr_range()))
             }
         });
-        let (linked, image) = loaded?;
+        let (linked, image, text) = loaded?;
+        let fence = (how.cramped && !how.read_ahead).then(|| Fence::new(text.start as usize..text.end as usize));
         let image = image.start as usize..(image.end as usize).next_multiple_of(rustix::param::page_size());
         if !how.read_ahead {
             // SAFETY: the advice only turns read-ahead off, for the mapping that `linked` keeps alive.
             let _ = unsafe { rustix::mm::madvise(image.start as *mut _, image.len(), rustix::mm::Advice::Random) };
         }
-        let program = Program { runtime: self.clone(), linked, image, metadata, file, stamp, resident: Mutex::new(0) };
+        let program =
+            Program { runtime: self.clone(), linked, image, fence, metadata, file, stamp, resident: Mutex::new(0) };
         program.release();
         Ok(program)
     }
@@ -150,6 +155,7 @@ pub struct Program {
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) linked: Linked,
     image: Range<usize>,
+    pub(crate) fence: Option<Arc<Fence>>,
     metadata: Lease,
     file: File,
     stamp: Stamp,
@@ -196,7 +202,9 @@ impl Program {
         }
     }
 
-    fn release(&self) {
+    /// Unmaps the code. What is still in use comes back.
+    pub(crate) fn release(&self) {
+        self.fence.iter().for_each(|fence| fence.close());
         // SAFETY: the image is an unmodified mapping of a file, so its pages come back from there.
         let _ = unsafe { mapping::discard(&self.image) };
         self.metadata.release();

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::fence::Fence;
 use crate::mapping::Mapping;
 
 /// What a blocked guest's clock is waiting for.
@@ -48,7 +49,8 @@ pub(crate) struct Shared {
     /// A module's memory, as it was when the guest last blocked.
     pub(crate) exported: Mutex<Range<usize>>,
     pub(crate) stack: Mutex<Weak<Mapping>>,
-    born: Instant,
+    pub(crate) born: Instant,
+    pub(crate) fence: Option<Arc<Fence>>,
 }
 
 thread_local! {
@@ -59,7 +61,7 @@ thread_local! {
 const CLOCK_START: u64 = 1_000_000_000;
 
 impl Shared {
-    pub(crate) fn new() -> Arc<Self> {
+    pub(crate) fn new(fence: Option<Arc<Fence>>) -> Arc<Self> {
         let born = Instant::now();
         Arc::new(Self {
             blocked: Mutex::default(),
@@ -68,6 +70,7 @@ impl Shared {
             exported: Mutex::default(),
             stack: Mutex::default(),
             born,
+            fence,
         })
     }
 

@@ -13,7 +13,8 @@ use tempfile::TempDir;
 static ALLOCATOR: Allocator = Allocator;
 
 const PAGE: usize = 4096;
-const LOADING: Loading = Loading { spill: true, read_ahead: false };
+/// The way with the most machinery.
+const LOADING: Loading = Loading { spill: true, read_ahead: false, cramped: true };
 
 /// Prints the 256 KiB from 64 KiB on, sleeps for a millisecond, and repeats. Part of that range is random.
 /// Its data section covers the first two pages, and it overwrites one of them with zeroes.
