@@ -8,7 +8,8 @@ use hibernal_scheduler::{Admission, Memory, Request};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use crate::host::{Clock, Host};
+use crate::clock::Clock;
+use crate::host::Host;
 use crate::memory;
 use crate::operator::Phase;
 

@@ -3,15 +3,15 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Instant;
 
 use hibernal_gateway::Upstream;
 use hibernal_sandbox::Runtime;
-use hibernal_scheduler::{Disk, Time};
+use hibernal_scheduler::Disk;
 use hibernal_swap::{DiskClass, Store};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
+use crate::clock::Clock;
 use crate::governor::Governor;
 use crate::operator::Registry;
 use crate::programs::Programs;
@@ -58,32 +58,6 @@ impl Host {
             DiskClass::Ssd => Disk::Ssd,
             DiskClass::Hdd => Disk::Hdd,
             DiskClass::Flash => Disk::Flash,
-        }
-    }
-}
-
-/// Converts between the system's monotonic clock and the scheduler's.
-#[derive(Clone, Copy)]
-pub struct Clock(Instant);
-
-impl Clock {
-    pub fn start() -> Self {
-        Self(Instant::now())
-    }
-
-    pub fn now(self) -> Time {
-        self.time(Instant::now())
-    }
-
-    pub fn time(self, instant: Instant) -> Time {
-        instant.saturating_duration_since(self.0).into()
-    }
-
-    /// Waits until `time`, or for ever.
-    pub async fn sleep_until(self, time: Option<Time>) {
-        match time.and_then(|time| self.0.checked_add(time.since_origin())) {
-            Some(instant) => tokio::time::sleep_until(instant.into()).await,
-            None => std::future::pending().await,
         }
     }
 }

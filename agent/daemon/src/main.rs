@@ -1,5 +1,6 @@
 //! `hibernald` runs Kubernetes operators as WebAssembly, and swaps idle ones to disk.
 
+mod clock;
 mod compiler;
 mod console;
 mod controller;

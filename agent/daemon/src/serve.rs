@@ -17,9 +17,10 @@ use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 
+use crate::clock::Clock;
 use crate::compiler::Compiler;
 use crate::governor::{self, Governor};
-use crate::host::{Clock, Host, Setup};
+use crate::host::{Host, Setup};
 use crate::options::{DiskClass, Options, Required};
 use crate::programs::{self, Programs};
 use crate::report::Reports;

@@ -1,6 +1,6 @@
 //! Keeps the kernel from caching code that a guest does not run.
 //!
-//! For one missing page of an executable mapping, Linux 6.16 and later read hundreds of kilobytes, whatever advice
+//! For one missing page of an executable mapping, recent kernels read hundreds of kilobytes, whatever advice
 //! they were given, though never past the mapping. In a small cgroup that evicts the code that is in use. A fence
 //! therefore starts with all of a program's code inaccessible, and opens each page when a guest first reaches it,
 //! so that a mapping covers only pages in use. That costs a signal for each page, and so is for small cgroups only.
