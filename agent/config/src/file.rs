@@ -88,7 +88,7 @@ impl Config {
         {
             return Err(format!("format: this program reads format {FORMAT}, not {format}; use a matching release"));
         }
-        let mut config: Self = from_yaml(text)?;
+        let mut config: Self = from_yaml(text).map_err(|problem| odd_indentation(text).unwrap_or(problem))?;
         if let Some(tunnel) = config.wireguard.as_mut().filter(|tunnel| tunnel.peer.allowed_ips.is_empty()) {
             tunnel.peer.allowed_ips.push(tunnel.address.trunc());
         }
@@ -100,6 +100,16 @@ impl Config {
     pub fn to_yaml(&self) -> String {
         serde_saphyr::to_string(self).expect("strings, lists and maps serialize")
     }
+}
+
+/// Explains white space that looks right and is not. The parser would blame a neighbouring line.
+fn odd_indentation(text: &str) -> Option<String> {
+    let is_odd = |line: &str| {
+        let is_setting = !line.trim().is_empty() && !line.trim().starts_with('#');
+        is_setting && line.trim_start_matches(' ').starts_with(char::is_whitespace)
+    };
+    let line = text.lines().position(is_odd)? + 1;
+    Some(format!("line {line} is indented with a tab or a no-break space; use plain spaces"))
 }
 
 fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, String> {

@@ -66,7 +66,7 @@ impl Authority {
         params.extended_key_usages = vec![purpose];
         params.use_authority_key_identifier_extension = true;
         params.not_after = params.not_before + since_1970(until);
-        let key = KeyPair::generate().map_err(failed)?;
+        let key = new_key()?;
         Ok(Identity { certificate: params.signed_by(&key, &self.0).map_err(failed)?.pem(), key: key.serialize_pem() })
     }
 }
@@ -78,7 +78,7 @@ impl Seed {
         for name in AUTHORITIES {
             let mut params = authority_params(&format!("{name}@{cluster:.40}"));
             params.not_after = params.not_before + since_1970(now + AUTHORITY_LIFE);
-            let key = KeyPair::generate().map_err(failed)?;
+            let key = new_key()?;
             // The library ends lines as the system does, and a token pins a certificate's very bytes.
             let certificate = params.self_signed(&key).map_err(failed)?.pem().replace('\r', "");
             tls.insert(format!("{name}.crt"), certificate);
@@ -112,6 +112,10 @@ impl Seed {
     }
 }
 
+fn new_key() -> Result<KeyPair, Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)
+}
+
 /// 32 bytes from the system's random numbers.
 pub(crate) fn random_bytes() -> Result<[u8; 32], Error> {
     let random = ring::rand::generate(&SystemRandom::new());
@@ -120,7 +124,7 @@ pub(crate) fn random_bytes() -> Result<[u8; 32], Error> {
 
 /// A P-256 key in SEC 1 form: kube-apiserver finds no public key in a PKCS #8 file unless it is RSA.
 fn service_key() -> Result<String, Error> {
-    let pair = KeyPair::generate().map_err(failed)?;
+    let pair = new_key()?;
     let secret = yasna::parse_der(pair.serialized_der(), |document| nth(document, 2))
         .and_then(|wrapped| yasna::parse_der(&wrapped, |field| field.read_bytes()))
         .and_then(|key| yasna::parse_der(&key, |key| nth(key, 1)))

@@ -31,6 +31,10 @@ impl Enrolment {
         let claim = fleet.claim(&settings.resolve(fleet)?.config.name)?;
         // Another run may have recorded this name just before the claim.
         let Wanted { mut config, joins, keys_of } = settings.resolve(fleet)?;
+        ensure!(
+            config.join.is_none() || settings.bundles.is_empty(),
+            "--bundle: only a cluster's first server runs operators; give the bundle to that one"
+        );
         let bundles = check_bundles(&config, &settings.bundles)?;
         let now = SystemTime::now();
         let mut seed = match (&config.join, keys_of.as_ref().filter(|old| old.join.is_none())) {
@@ -101,6 +105,11 @@ fn joining_seed(fleet: &Fleet, config: &Config, named: Option<Config>) -> Result
     ensure!(
         config.role == Role::Agent || first.role == Role::Server,
         "join: {} has the role single, so only agents can join it; flash it with --role server",
+        first.name
+    );
+    ensure!(
+        first.network.address.is_some(),
+        "join: {} uses DHCP, so it cannot have other nodes; flash it with --address",
         first.name
     );
     Ok(first.seed.as_ref().context("the server has no seed")?.for_joining(config.role)?)

@@ -152,7 +152,8 @@ fn gather(fleet: &Fleet) -> Result<()> {
     write_private(&fleet.kubeconfig(), &(serde_json::to_string_pretty(&all)? + "\n"))
 }
 
-fn server_in(kubeconfig: &Path) -> Option<Url> {
+/// The address in a device's kubeconfig.
+pub fn server_in(kubeconfig: &Path) -> Option<Url> {
     Kubeconfig::read_from(kubeconfig).ok()?.clusters.pop()?.cluster?.server?.parse().ok()
 }
 

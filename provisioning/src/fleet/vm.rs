@@ -19,6 +19,8 @@ use crate::terminal;
 const X86_64_FIRMWARE: [&str; 4] =
     ["OVMF/OVMF_CODE_4M.fd", "OVMF/OVMF_CODE.fd", "edk2/x64/OVMF_CODE.4m.fd", "qemu/edk2-x86_64-code.fd"];
 const AARCH64_FIRMWARE: [&str; 2] = ["AAVMF/AAVMF_CODE.fd", "qemu/edk2-aarch64-code.fd"];
+/// What QEMU's DHCP server gives the machine.
+const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
 const SHARE_FOLDERS: [&str; 3] = ["/usr/share", "/usr/local/share", "/opt/homebrew/share"];
 
 /// Try an image in QEMU, with its console on this terminal
@@ -69,12 +71,17 @@ pub fn run(args: &Args) -> Result<()> {
     let mut qemu = command(args, Image::open(args.image.as_ref().unwrap_or(&disk))?.architecture()?, &disk)?;
     TcpListener::bind((Ipv4Addr::LOCALHOST, port)).with_context(|| format!("cannot use port {port}; try --port"))?;
     if let Some(image) = &args.image {
-        ensure!(known.is_none() || disk.is_file(), "the fleet has another device called {name}; choose a --name");
+        let server = kubeconfig::server_in(&fleet.path(name, kubeconfig::FILE));
+        let is_machine = server.is_some_and(|server| server.host_str() == Some("127.0.0.1"));
+        ensure!(known.is_none() || is_machine, "{name} is a real device in the fleet; choose another --name");
         ensure!(!disk.exists() || disk.is_file(), "--disk {} is not a file", disk.display());
         let mut settings = Settings::replacing(name, &args.bundles);
         settings.server = Some(loopback(port)?);
         flash(&fleet, &settings, image, &disk, None, args.yes)?;
     } else if let Some(device) = known.filter(|device| device.role != Role::Agent) {
+        if device.network.address.is_some_and(|address| address.addr() != GUEST_ADDRESS) {
+            terminal::note(&format!("warning: port {port} leads to {GUEST_ADDRESS}, and {name} has another address"));
+        }
         let path = fleet.path(name, "vm.kubeconfig");
         write_private(&path, &kubeconfig::issue(&fleet, &device, Some(&loopback(port)?), &ADMINISTRATOR)?)?;
         terminal::note(&format!("The kubeconfig for {name} in this machine is:"));
