@@ -1,0 +1,141 @@
+//! A device in QEMU, started by `hibernal vm`, with its monitor and the test image's shell.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hibernal_hw_tests::{Port, Process, dist};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use crate::desk::Desk;
+use crate::ring::{SLOW, patiently};
+
+/// The image that the tests flash, quoted for a shell.
+pub fn image() -> Result<String> {
+    Ok(format!("'{}'", dist("images/hibernal-x86_64-test-apiserver.img")?.display()))
+}
+
+pub struct Machine {
+    qemu: Process,
+    monitor: Lines,
+    shell: Lines,
+    console: PathBuf,
+}
+
+struct Lines(BufReader<UnixStream>);
+
+impl Machine {
+    /// Starts QEMU on `disk.img`, paused. `flags` go to `hibernal vm`, and `qemu` to QEMU.
+    pub async fn new(desk: &Desk, port: &Port, flags: &str, qemu: &str) -> Result<Self> {
+        let command = desk.command(&format!(
+            "exec hibernal vm --name shed --disk disk.img --memory 1024 --port {} {flags} -- -S {qemu} \
+            -set drive.drive.cache=unsafe -qmp unix:monitor,server=on,wait=off -device virtio-serial \
+            -chardev socket,id=shell,path=shell,server=on,wait=off \
+            -device virtserialport,name=hibernal.shell,chardev=shell",
+            port.address().port()
+        ))?;
+        let console = desk.path("console.log");
+        fs::write(&console, "")?;
+        println!("booting; the console is in {}", console.display());
+        let mut qemu = Process::spawn(command, &console)?;
+        let mut sockets = None;
+        let connect = async |name| anyhow::Ok(Lines(BufReader::new(UnixStream::connect(desk.path(name)).await?)));
+        qemu.serving("QEMU", async || {
+            sockets = Some((connect("monitor").await?, connect("shell").await?));
+            Ok(())
+        })
+        .await?;
+        let (monitor, shell) = sockets.context("no sockets")?;
+        let mut this = Self { qemu, monitor, shell, console };
+        this.monitor("qmp_capabilities", json!({})).await?;
+        Ok(this)
+    }
+
+    /// Boots, runs `checks` and shuts down. A failure carries the device's logs.
+    pub async fn session(mut self, checks: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let outcome = async {
+            self.monitor("cont", json!({})).await?;
+            patiently("the shell answers", async || Ok(self.run("true").await)).await??;
+            checks(&mut self).await
+        };
+        let outcome = tokio::select! {
+            outcome = outcome => outcome,
+            _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
+        };
+        if let Err(error) = outcome {
+            return Err(self.explain(error).await);
+        }
+        self.shell.send("systemctl poweroff").await?;
+        let status = self.qemu.ended().await.with_context(|| self.console())?;
+        ensure!(status.success(), "QEMU ended with {status}");
+        Ok(())
+    }
+
+    async fn explain(mut self, error: anyhow::Error) -> anyhow::Error {
+        let journal = timeout(SLOW / 15, self.run("journalctl -b --no-pager -n 150 | cut -c -300")).await;
+        let logs = journal.ok().and_then(Result::ok).unwrap_or_else(|| self.console());
+        println!("{logs}");
+        if env::var_os("KEEP_MACHINE").is_some() {
+            let Self { qemu, monitor, shell, console } = self;
+            drop((monitor, shell));
+            println!("{error:?}\nQEMU {} runs until Ctrl-C; its sockets are beside {}", qemu.pid(), console.display());
+            let _ = tokio::signal::ctrl_c().await;
+        }
+        error
+    }
+
+    /// All that the serial console has shown.
+    pub fn console(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.console).unwrap_or_default()).into()
+    }
+
+    /// Waits until the console has shown `text`.
+    pub async fn shows(&self, text: &str) -> Result<()> {
+        let seen = async || self.console().contains(text).then_some(()).context("it has not");
+        patiently(&format!("the console shows {text:?}"), seen).await
+    }
+
+    /// Runs a QMP command.
+    pub async fn monitor(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        self.monitor.send(&json!({"execute": command, "arguments": arguments}).to_string()).await?;
+        loop {
+            let mut answer: Value = serde_json::from_str(&self.monitor.next().await?)?;
+            ensure!(answer.get("error").is_none(), "{command}: {answer}");
+            if let Some(value) = answer.get_mut("return") {
+                return Ok(value.take());
+            }
+        }
+    }
+
+    /// Runs a script on the device as root, and gives what it printed.
+    pub async fn run(&mut self, script: &str) -> Result<String> {
+        let mark = format!("mark-{:016x}", fastrand::u64(..));
+        self.shell.send(&format!("echo; echo {mark}; ({script}\n) </dev/null; printf '\\n{mark} %s\\n' $?")).await?;
+        while self.shell.next().await?.trim_end() != mark {}
+        let mut printed = String::new();
+        loop {
+            let line = self.shell.next().await?;
+            match line.strip_prefix(&mark).map(str::trim) {
+                None => printed += &line,
+                Some("0") => return Ok(printed.trim().into()),
+                Some(status) => bail!("`{script}` ended with {status} on the device: {printed}"),
+            }
+        }
+    }
+}
+
+impl Lines {
+    async fn send(&mut self, line: &str) -> Result<()> {
+        Ok(self.0.get_mut().write_all(format!("{line}\n").as_bytes()).await?)
+    }
+
+    async fn next(&mut self) -> Result<String> {
+        let mut line = Vec::new();
+        let length = timeout(SLOW, self.0.read_until(b'\n', &mut line)).await.context("the machine is silent")??;
+        ensure!(length > 0, "QEMU has ended");
+        Ok(String::from_utf8_lossy(&line).into())
+    }
+}

@@ -1,0 +1,15 @@
+//! The appliance, from `hibernal flash` to a running operator. `cargo test` leaves these out; see appliance.mk.
+
+mod aarch64;
+mod board;
+mod checks;
+#[path = "../fleet/desk.rs"]
+mod desk;
+mod first_boot;
+mod loop_disks;
+mod machine;
+mod ring;
+#[path = "../fleet/small_image.rs"]
+mod small_image;
+mod sticks;
+mod tunnel;

@@ -1,0 +1,93 @@
+//! What every device must do, emulated or real. It needs nothing but a kubeconfig and a signing key.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, ensure};
+use hibernal_hw_tests::{Guest, digest, eventually_within};
+use serde_json::Value;
+
+use crate::desk::Desk;
+
+/// How long one step may take on an emulated processor that shares a loaded machine.
+pub const SLOW: Duration = Duration::from_secs(900);
+
+/// Repeats `attempt` until it succeeds, gently enough for an emulated device, and logs how long that took.
+pub async fn patiently<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let start = std::time::Instant::now();
+    let paced = async || {
+        let result = attempt().await;
+        if result.is_err() {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
+        result
+    };
+    let value = eventually_within(SLOW, what, paced).await?;
+    println!("{:4} s  {what}", start.elapsed().as_secs());
+    Ok(value)
+}
+
+/// Makes `ring.hib`, with native code for `targets`. Its version is the time, so a device always takes it.
+pub async fn bundle(desk: &Desk, key: &str, targets: &str) -> Result<()> {
+    let module = Guest::Rust(0).module()?;
+    desk.write("ring.yaml", include_str!("ring.yaml").replace("DIGEST", &digest(&module)))?;
+    desk.write("ring.wasm", module)?;
+    let version = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
+    let flags = format!("--name hibernal-test --version {version} --module ring.wasm --precompile {targets}");
+    desk.run(&format!("hibernal bundle create --key {key} --out ring.hib {flags} ring.yaml")).await.map(drop)
+}
+
+/// Waits until the device serves its own resource to kubectl.
+pub async fn answers(desk: &Desk) -> Result<()> {
+    patiently("kubectl get wasmoperators", async || desk.run("kubectl get wasmoperators --request-timeout 30s").await)
+        .await
+        .map(drop)
+}
+
+/// Sees the installed ring operator reconcile, swap out, wake for a change, and log.
+pub async fn works(desk: &Desk) -> Result<()> {
+    patiently("the operator is Ready", async || listing(desk).await).await?;
+    reconciles(desk).await?;
+    let asleep = patiently("the operator is swapped out", async || {
+        let row = listing(desk).await?;
+        ensure!(row["live"]["swapOuts"].as_u64() > row["live"]["swapIns"].as_u64(), "{row}");
+        Ok(row)
+    })
+    .await?;
+    reconciles(desk).await?;
+    let woken = listing(desk).await?;
+    ensure!(woken["live"]["swapIns"].as_u64() > asleep["live"]["swapIns"].as_u64(), "it did not wake: {woken}");
+    ensure!(woken["restarts"] == asleep["restarts"], "it was restarted: {woken}");
+    let log = desk.run("hibernal logs ring -n hibernal-test").await?;
+    ensure!(log.contains(&Guest::Rust(0).marker()), "its log is {log:?}");
+    Ok(())
+}
+
+/// The operator's row in `hibernal ls`, if it is Ready and the daemon knows it.
+async fn listing(desk: &Desk) -> Result<Value> {
+    let rows: Vec<Value> = serde_json::from_str(&desk.run("hibernal ls -n hibernal-test -o json").await?)?;
+    let row = rows.into_iter().next().context("there is no operator")?;
+    ensure!(row["ready"] == true && row["live"].is_object(), "{row}");
+    Ok(row)
+}
+
+pub async fn reconciles(desk: &Desk) -> Result<()> {
+    let nonce = fastrand::u32(..).to_string();
+    let kind = "apiVersion: ring.hibernal.dev/v1\nkind: TestResource";
+    desk.write("token.yaml", format!("{kind}\nmetadata: {{name: token}}\nspec: {{nonce: {nonce}}}"))?;
+    patiently("the operator copies a change", async || {
+        desk.run("kubectl apply --server-side --validate=false -n hibernal-test -f token.yaml").await?;
+        let copied = desk.run("kubectl get testresource token -n hibernal-test-out -o jsonpath={.spec.nonce}").await?;
+        ensure!(copied == nonce, "it has copied {copied}, not {nonce}");
+        Ok(())
+    })
+    .await
+}
+
+/// Installs `ring.hib` over the network, sees it work, and removes it.
+pub async fn works_when_pushed(desk: &Desk) -> Result<()> {
+    patiently("the management API answers", async || desk.run("hibernal ls bundles").await).await?;
+    desk.run("hibernal push ring.hib").await?;
+    works(desk).await?;
+    desk.run("hibernal rm bundle/hibernal-test").await?;
+    desk.refuses("kubectl get wasmoperator ring -n hibernal-test", "not found").await
+}
