@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::device::{Device, isolated};
 use crate::guests::{padded, running, saying, stored, trapping};
+use crate::uploads::Protocol;
 
 #[tokio::test]
 async fn a_pushed_bundle_reconciles_upgrades_and_rolls_back() -> Result<()> {
@@ -42,7 +43,11 @@ async fn a_pushed_bundle_reconciles_upgrades_and_rolls_back() -> Result<()> {
         admin.run(&["push", &version_1]).await?.says("was installed already")?;
         assert_eq!(cluster.get(&operator.manifest()).await?, before);
 
-        admin.run(&["push", &release(2, &second).await?]).await?.says("version 2 installed")?;
+        // A push whose client vanished before it applied anything is taken up by the next.
+        let (version_2, api) = (release(2, &second).await?, Protocol::new(cluster.client(), "default"));
+        let waiting = api.settled(&api.send("Bundle", &fs::read(&version_2)?).await?).await?;
+        assert!(waiting["phase"] == "AwaitingManifests" && waiting["secondsLeft"].as_u64() > Some(0), "{waiting}");
+        admin.run(&["push", &version_2]).await?.says("version 2 installed")?;
         admin.run(&["push", &version_1]).await?.fails("older")?;
         runs(2, &second).await?;
 
@@ -73,7 +78,10 @@ async fn refused_bundles_change_nothing(device: &Device) -> Result<()> {
 
     admin.run(&["keygen", "--out", &device.path("stranger")]).await?.ok()?;
     let foreign = device.bundle("stranger", "refused", 1, &module, &[manifest.clone()]).await?;
-    admin.run(&["push", &foreign]).await?.fails("trust")?;
+    admin.run(&["push", &foreign]).await?.fails("not trusted")?;
+    let (api, foreign) = (Protocol::new(device.cluster.client(), "default"), fs::read(foreign)?);
+    let name = api.begin("Bundle", &digest(&foreign), foreign.len() as u64).await?;
+    assert_eq!(api.chunk(&name, 0, &foreign[..256 << 10]).await?["phase"], "Failed", "its start is enough to tell");
 
     let whole = fs::read(device.bundle("fleet", "refused", 1, &module, &[manifest.clone()]).await?)?;
     admin.run(&["push", &device.file("cut.hib", &whole[..whole.len() / 2])?]).await?.fails("cannot push")?;

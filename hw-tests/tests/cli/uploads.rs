@@ -35,13 +35,13 @@ impl Protocol {
     }
 
     /// Returns the upload's name.
-    async fn begin(&self, content: &str, digest: &str, size: u64) -> Result<String> {
+    pub async fn begin(&self, content: &str, digest: &str, size: u64) -> Result<String> {
         let request = json!({"content": content, "digest": digest, "size": size});
         self.call(Method::POST, "", request.to_string().into()).await?;
         Ok(digest.replace("sha256:", ""))
     }
 
-    async fn chunk(&self, name: &str, offset: usize, bytes: &[u8]) -> Result<Value> {
+    pub async fn chunk(&self, name: &str, offset: usize, bytes: &[u8]) -> Result<Value> {
         self.call(Method::PATCH, &format!("/{name}?offset={offset}"), bytes.to_vec()).await
     }
 
