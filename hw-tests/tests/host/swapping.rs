@@ -1,5 +1,8 @@
 //! Operators leave memory and come back without noticing.
 
+use std::mem;
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use hibernal_hw_tests::{Guest, Ring, eventually};
 use serde_json::json;
@@ -53,21 +56,27 @@ async fn ballast_is_intact_after_fifty_swaps_and_is_not_written_again() -> Resul
 
 #[tokio::test]
 async fn a_thousand_changes_around_the_swap_deadline_all_arrive() -> Result<()> {
-    const AFTER_MICROS: u64 = 20_000;
     let lab = Lab::start().await?;
     let mut random = fastrand::Rng::with_seed(1);
     let rust = [Guest::Rust(0), Guest::Rust(1)];
     for (name, guests, changes) in [("rust", &rust[..], 1000), ("go", &[Guest::Go(0)], 150)] {
-        let (mut ring, operators) = lab.ring(name, guests, fixed(millis(AFTER_MICROS / 1000))).await?;
-        for change in 0..changes {
-            sleep(std::time::Duration::from_micros(random.u64(..2 * AFTER_MICROS))).await;
-            ring.send().await.with_context(|| format!("change {change}"))?;
-        }
-        let metrics = lab.host.metrics().await?;
+        let (mut ring, operators) = lab.ring(name, guests, fixed(seconds(3600))).await?;
+        // The deadline must be longer than a lap on this machine, or no change could come before it.
+        let after = 2 * median_lap(&mut ring).await? + millis(20);
         for operator in &operators {
-            let swaps = metrics.swap_ins(operator)?;
-            assert!(swaps > changes / 20, "{name} swapped only {swaps} times, so the deadline was hardly tested");
+            operator.clone().with(fixed(after)).apply(&lab.cluster).await?.ready(&lab.cluster).await?;
         }
+
+        // The longest pause adapts until about one change in three finds the first operator swapped. The others then
+        // come before its swap-out or during it.
+        let (mut longest, mut swaps) = (2 * after, 0);
+        for change in 0..changes {
+            sleep(longest.mul_f64(random.f64())).await;
+            ring.send().await.with_context(|| format!("change {change}"))?;
+            let before = mem::replace(&mut swaps, lab.host.metrics().await?.swap_ins(&operators[0])?);
+            longest = longest.mul_f64(if swaps > before { 0.9 } else { 1.05 }).clamp(after / 4, after + seconds(2));
+        }
+        assert!((changes / 10..changes * 9 / 10).contains(&swaps), "{name} swapped {swaps} times in {changes} changes");
         lab.undisturbed(&operators).await?;
     }
     Ok(())
@@ -139,6 +148,15 @@ async fn the_never_policy_keeps_an_operator_in_memory() -> Result<()> {
     assert!(metrics.resident(&stays)?);
     assert_eq!((metrics.swap_outs(&stays)?, metrics.swap_ins(&stays)?), (0, 0));
     Ok(())
+}
+
+async fn median_lap(ring: &mut Ring) -> Result<Duration> {
+    let mut laps = Vec::new();
+    for _ in 0..11 {
+        laps.push(ring.send().await?);
+    }
+    laps.sort();
+    Ok(laps[laps.len() / 2])
 }
 
 /// All that the host has passed to write calls, sockets included.
