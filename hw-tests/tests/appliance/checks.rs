@@ -20,7 +20,7 @@ pub async fn no_unit_has_failed(machine: &mut Machine) -> Result<()> {
 pub async fn only_documented_ports_listen(machine: &mut Machine) -> Result<()> {
     let manual = std::fs::read_to_string(repository().join("docs/provisioning.md"))?;
     let mut seen = BTreeSet::new();
-    for line in machine.run("netstat -lntup | tail -n +3").await?.lines() {
+    for line in machine.run("netstat -lntu | tail -n +3").await?.lines() {
         let [protocol, _, _, local, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { continue };
         let (address, port) = local.rsplit_once(':').unwrap_or_default();
         let reach = match address {
@@ -39,9 +39,19 @@ pub async fn only_documented_ports_listen(machine: &mut Machine) -> Result<()> {
 
 /// The class that the daemon gave its disk.
 pub async fn disk_class_is(machine: &mut Machine, class: &str) -> Result<()> {
-    let find = "journalctl -b --no-pager -o cat -u hibernald | grep 'classed the swap disk'";
+    let find = "journalctl -b --no-pager -o cat -u hibernald | grep 'classed the swap disk' | tail -n 1 | grep .";
     let line = patiently("the daemon classes its disk", async || machine.run(find).await).await?;
     println!("{line}");
     ensure!(line.contains(&format!("class={class}")), "expected {class}: {line}");
+    Ok(())
+}
+
+/// Prints the device's free memory, and what its three large programs use.
+pub async fn print_memory(machine: &mut Machine) -> Result<()> {
+    let script = "head -n 3 /proc/meminfo
+        for unit in hibernald kube-apiserver kine; do
+            echo $unit $(grep ^Pss: /proc/$(systemctl show -P MainPID $unit)/smaps_rollup)
+        done";
+    println!("{}", machine.run(script).await?);
     Ok(())
 }

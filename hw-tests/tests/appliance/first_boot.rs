@@ -34,7 +34,8 @@ async fn a_flashed_device_runs_a_sticks_operator_and_again_after_a_reboot() -> R
         .session(async |machine| {
             ring::answers(&desk).await?;
             ensure!(machine.run("date +%s").await?.parse::<u64>()? >= flashed, "the clock is before the flashing");
-            patiently("the first bundle is installed", async || desk.run("kubectl get configmap first").await).await?;
+            let first = "kubectl get --raw /api/v1/namespaces/default/configmaps/first";
+            patiently("the first bundle is installed", async || desk.run(first).await).await?;
             sticks::plug(machine, "ring").await?;
             sticks::installed(machine, "ring").await?;
             ring::works(&desk).await?;
@@ -42,6 +43,7 @@ async fn a_flashed_device_runs_a_sticks_operator_and_again_after_a_reboot() -> R
                 machine.shows(text).await?;
             }
             sticks::pull(machine, &["ring"]).await?;
+            checks::print_memory(machine).await?;
             checks::only_documented_ports_listen(machine).await?;
             checks::no_unit_has_failed(machine).await
         })

@@ -38,9 +38,10 @@ pub async fn bundle(desk: &Desk, key: &str, targets: &str) -> Result<()> {
 
 /// Waits until the device serves its own resource to kubectl.
 pub async fn answers(desk: &Desk) -> Result<()> {
-    patiently("kubectl get wasmoperators", async || desk.run("kubectl get wasmoperators --request-timeout 30s").await)
-        .await
-        .map(drop)
+    // Discovery at every try would slow the boot down.
+    let raw = "kubectl get --raw /apis/hibernal.dev/v1alpha1/wasmoperators --request-timeout 30s";
+    patiently("the API server has WasmOperators", async || desk.run(raw).await).await?;
+    patiently("kubectl get wasmoperators", async || desk.run("kubectl get wasmoperators").await).await.map(drop)
 }
 
 /// Sees the installed ring operator reconcile, swap out, wake for a change, and log.
@@ -54,10 +55,10 @@ pub async fn works(desk: &Desk) -> Result<()> {
     })
     .await?;
     reconciles(desk).await?;
-    let woken = listing(desk).await?;
+    let woken = patiently("the operator is listed", async || listing(desk).await).await?;
     ensure!(woken["live"]["swapIns"].as_u64() > asleep["live"]["swapIns"].as_u64(), "it did not wake: {woken}");
     ensure!(woken["restarts"] == asleep["restarts"], "it was restarted: {woken}");
-    let log = desk.run("hibernal logs ring -n hibernal-test").await?;
+    let log = patiently("hibernal logs", async || desk.run("hibernal logs ring -n hibernal-test").await).await?;
     ensure!(log.contains(&Guest::Rust(0).marker()), "its log is {log:?}");
     Ok(())
 }

@@ -21,6 +21,8 @@ const X86_64_FIRMWARE: [&str; 4] =
 const AARCH64_FIRMWARE: [&str; 2] = ["AAVMF/AAVMF_CODE.fd", "qemu/edk2-aarch64-code.fd"];
 /// What QEMU's DHCP server gives the machine.
 const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 15);
+/// Without this, making the data partition takes its whole size from this computer's disk.
+const SPARSE: &str = "discard=unmap,detect-zeroes=unmap";
 const SHARE_FOLDERS: [&str; 3] = ["/usr/share", "/usr/local/share", "/opt/homebrew/share"];
 
 /// Try an image in QEMU, with its console on this terminal
@@ -119,7 +121,7 @@ fn command(args: &Args, architecture: Architecture, disk: &Path) -> Result<Comma
     qemu.args(["-nodefaults", "-display", "none", "-serial", "mon:stdio", "-machine", machine, "-smp", "2"])
         .args(["-accel", hypervisor.unwrap_or("tcg"), "-cpu", cpu, "-m", &args.memory.to_string()])
         .args(["-drive", &format!("if=pflash,format=raw,readonly=on,file={}", option_value(&firmware)?)])
-        .args(["-drive", &format!("if=none,id=drive,format=raw,discard=unmap,file={}", option_value(disk)?)])
+        .args(["-drive", &format!("if=none,id=drive,format=raw,{SPARSE},file={}", option_value(disk)?)])
         .args(["-netdev", &format!("user,id=net,restrict={restrict},hostfwd=tcp:127.0.0.1:{}-:{API_PORT}", args.port)]);
     for device in [
         "virtio-scsi-pci",
