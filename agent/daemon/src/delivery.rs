@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use hibernal_api::Span;
 use hibernal_bundle::Trust;
 use hibernal_delivery::Settings;
 use ipnet::IpNet;
@@ -29,10 +28,10 @@ pub struct DeliveryArgs {
     #[arg(long, value_name = "URL", value_parser = web_url)]
     channel: Option<Url>,
     /// The time between polls of the channel
-    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "15m")]
+    #[arg(long, value_name = "DURATION", value_parser = crate::options::duration, default_value = "15m")]
     channel_interval: Duration,
     /// How long a bundle's operators have to become Ready before the previous version returns
-    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10m")]
+    #[arg(long, value_name = "DURATION", value_parser = crate::options::duration, default_value = "10m")]
     install_timeout: Duration,
     /// The most disk space for modules, compiled code and downloads
     #[arg(long, value_name = "BYTES", value_parser = crate::options::bytes, default_value = "2Gi")]
@@ -75,11 +74,6 @@ pub fn start(args: &DeliveryArgs, setup: &Setup) -> anyhow::Result<Delivery> {
 
 fn web_url(text: &str) -> Result<Url, &'static str> {
     Url::parse(text).ok().filter(|url| matches!(url.scheme(), "https" | "http")).ok_or("write https://HOST/FOLDER")
-}
-
-fn duration(text: &str) -> Result<Duration, String> {
-    let duration = Span(text.into()).value().map_err(|error| error.to_string())?;
-    if duration < Duration::from_secs(1) { Err("the least is 1s".into()) } else { Ok(duration) }
 }
 
 fn network(text: &str) -> Result<IpNet, &'static str> {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use hibernal_api::Span;
 use hibernal_manage::{Config, Instance, LogLine, Operators, Server};
 
 use crate::delivery::Delivery;
@@ -22,13 +21,8 @@ pub struct ManageArgs {
     #[arg(long, value_name = "IP:PORT")]
     manage_addr: Option<SocketAddr>,
     /// How often that API checks its registration, the node's address and the API server's authority
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = resync)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = crate::options::duration)]
     manage_resync: Duration,
-}
-
-fn resync(text: &str) -> Result<Duration, String> {
-    let period = Span(text.into()).value().map_err(|error| error.to_string())?;
-    if period < Duration::from_secs(1) { Err("the least is 1s".into()) } else { Ok(period) }
 }
 
 /// The management API, if it is on.

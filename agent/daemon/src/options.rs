@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use hibernal_api::Amount;
+use hibernal_api::{Amount, Span};
 use hibernal_sandbox::Target;
 
 /// Runs Kubernetes operators as WebAssembly, and swaps idle ones to disk.
@@ -92,6 +93,12 @@ pub enum DiskClass {
 pub fn bytes(text: &str) -> Result<NonZeroU64, String> {
     let value = Amount::from(text).value().map_err(|error| error.to_string())?;
     NonZeroU64::new(value as u64).ok_or_else(|| format!("{text:?} is less than one byte; did you mean Mi?"))
+}
+
+/// Reads a period of at least a second.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let duration = Span(text.into()).value().map_err(|error| error.to_string())?;
+    if duration < Duration::from_secs(1) { Err("the least is 1s".into()) } else { Ok(duration) }
 }
 
 fn node_name(text: &str) -> Result<String, String> {
