@@ -26,16 +26,17 @@ async fn a_memory_budget_evicts_by_priority_and_spares_never() -> Result<()> {
     assert_eq!(lab.host.metrics().await?.sum("hibernal_swap_outs_total"), 0.0, "there was room for all");
 
     // Operators that may not be swapped take the memory, a little at a time.
-    let pinned = with_env(json!({"priority": "BestEffort", "idle": {"policy": "Never"}}), "HEAP_MIB", 12);
+    let pinned = with_env(json!({"priority": "BestEffort", "idle": {"policy": "Never"}}), "HEAP_MIB", 8);
     let mut stages = Vec::new();
     let mut crowd = Vec::new();
     while stages.last() != Some(&[false; 3]) {
-        ensure!(crowd.len() < 16, "the three were resident as follows: {stages:?}");
+        ensure!(crowd.len() < 24, "the three were resident as follows: {stages:?}");
         let (_, newcomers) = lab.ring(&format!("crowd{}", crowd.len()), &[Guest::Rust(0)], pinned.clone()).await?;
         crowd.extend(newcomers);
+        // Eviction starts at 90%. Going on before it is over would rightly make the host evict two at once.
         let metrics = eventually("the host to be within its budget", async || {
             let size = lab.host.proc_number("status", "VmRSS:")? >> 10;
-            ensure!(size <= BUDGET_MIB, "it takes {size} MiB");
+            ensure!(size < BUDGET_MIB * 9 / 10, "it takes {size} MiB");
             lab.host.metrics().await
         });
         let metrics = metrics.await?;
