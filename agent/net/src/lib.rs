@@ -23,6 +23,9 @@ pub const GATEWAY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 96
 /// The most connections and listeners that one guest may have open.
 pub const MAX_SOCKETS: usize = 256;
 
+/// The most connections, counting those that the guest has closed and the far end has yet to.
+const MAX_CONNECTIONS: usize = 2 * MAX_SOCKETS;
+
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
 /// Why a socket could not be opened.
@@ -47,12 +50,18 @@ pub struct Network {
     gateway: Box<dyn Fn(Stream) + Send + Sync>,
     listeners: Mutex<BTreeMap<u16, Weak<Backlog>>>,
     sockets: Arc<Semaphore>,
+    connections: Arc<Semaphore>,
 }
 
 impl Network {
     /// A network in which `gateway` receives the far end of each connection to [`GATEWAY`].
     pub fn new(gateway: impl Fn(Stream) + Send + Sync + 'static) -> Self {
-        Self { gateway: Box::new(gateway), listeners: Mutex::default(), sockets: Arc::new(Semaphore::new(MAX_SOCKETS)) }
+        Self {
+            gateway: Box::new(gateway),
+            listeners: Mutex::default(),
+            sockets: Arc::new(Semaphore::new(MAX_SOCKETS)),
+            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        }
     }
 
     /// Connects at once, or fails at once.
@@ -61,7 +70,8 @@ impl Network {
         if !ip.is_loopback() {
             return Err(NetError::Denied);
         }
-        let (near, far) = Stream::pair(self.permit()?);
+        let (mut near, far) = Stream::pair(permit(&self.connections)?);
+        near.socket = Some(permit(&self.sockets)?);
         if SocketAddr::new(ip, to.port()) == GATEWAY {
             (self.gateway)(far);
         } else {
@@ -73,7 +83,7 @@ impl Network {
 
     /// Listens on `port`, or on a free one if it is 0.
     pub fn listen(&self, port: u16) -> Result<Listener, NetError> {
-        let permit = self.permit()?;
+        let permit = permit(&self.sockets)?;
         let mut listeners = self.listeners.lock();
         listeners.retain(|_, backlog| backlog.strong_count() > 0);
         let mut candidates = if port == 0 { FIRST_EPHEMERAL_PORT..=u16::MAX } else { port..=port };
@@ -82,10 +92,10 @@ impl Network {
         listeners.insert(port, Arc::downgrade(&backlog));
         Ok(Listener { port, backlog, _permit: permit })
     }
+}
 
-    fn permit(&self) -> Result<OwnedSemaphorePermit, NetError> {
-        self.sockets.clone().try_acquire_owned().map_err(|_| NetError::TooManySockets)
-    }
+fn permit(limit: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, NetError> {
+    limit.clone().try_acquire_owned().map_err(|_| NetError::TooManySockets)
 }
 
 #[cfg(test)]
@@ -121,13 +131,16 @@ mod tests {
     }
 
     #[test]
-    fn a_connection_counts_until_both_ends_close() {
+    fn closing_frees_a_socket_at_once_but_lingering_far_ends_are_bounded() {
         let held = Arc::new(Mutex::new(Vec::new()));
         let network = Network::new({
             let held = held.clone();
             move |far| held.lock().push(far)
         });
-        for _ in 0..MAX_SOCKETS {
+        let open: Vec<_> = (0..MAX_SOCKETS).map(|_| network.connect(GATEWAY).unwrap()).collect();
+        assert_eq!(network.connect(GATEWAY).err(), Some(NetError::TooManySockets));
+        drop(open);
+        for _ in MAX_SOCKETS..MAX_CONNECTIONS {
             network.connect(GATEWAY).unwrap();
         }
         assert_eq!(network.connect(GATEWAY).err(), Some(NetError::TooManySockets));

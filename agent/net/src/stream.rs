@@ -52,12 +52,14 @@ struct Connection {
 pub struct Stream {
     connection: Arc<Connection>,
     side: usize,
+    /// Counts this end against the sockets of the guest that opened it.
+    pub(crate) socket: Option<OwnedSemaphorePermit>,
 }
 
 impl Stream {
     pub(crate) fn pair(permit: OwnedSemaphorePermit) -> (Self, Self) {
         let connection = Arc::new(Connection { pipes: Default::default(), _permit: permit });
-        (Self { connection: connection.clone(), side: 0 }, Self { connection, side: 1 })
+        (Self { connection: connection.clone(), side: 0, socket: None }, Self { connection, side: 1, socket: None })
     }
 
     fn incoming(&self) -> MutexGuard<'_, Pipe> {
