@@ -1,7 +1,5 @@
 //! The `WasmOperator` resource: what to run, and how.
 
-use std::time::Duration;
-
 use k8s_openapi::api::core::v1::{EnvVar, LocalObjectReference};
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -188,13 +186,6 @@ fn default_slack() -> Span {
 impl Default for Idle {
     fn default() -> Self {
         Self { policy: IdlePolicy::default(), after: default_after(), max_timer_slack: default_slack() }
-    }
-}
-
-impl Idle {
-    /// The `Fixed` policy with this timeout.
-    pub fn fixed(after: Duration) -> Self {
-        Self { policy: IdlePolicy::Fixed, after: after.into(), ..Self::default() }
     }
 }
 

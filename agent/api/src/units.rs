@@ -89,12 +89,6 @@ impl Span {
     }
 }
 
-impl From<Duration> for Span {
-    fn from(duration: Duration) -> Self {
-        Self(format!("{}ms", duration.as_millis()))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
