@@ -1,6 +1,7 @@
 //! Hibernal's custom resource types, and the definitions that `hibernald` installs for them.
 
 pub mod manage;
+mod network;
 mod operator;
 mod status;
 mod units;
@@ -8,6 +9,7 @@ mod units;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
+pub use network::*;
 pub use operator::*;
 pub use status::*;
 pub use units::{Amount, Span, UnitError};

@@ -1,14 +1,19 @@
 //! The `WasmOperator` resource: what to run, and how.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::{EnvVar, LocalObjectReference};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Amount, Span, UnitError, WasmOperatorStatus};
+use crate::{Amount, NetworkSpec, Span, UnitError, WasmOperatorStatus};
 
 /// The memory limit of an operator that states none.
 pub const DEFAULT_MEMORY_LIMIT: u64 = 256 << 20;
+
+/// The quota of the scratch folder of an operator that states none.
+pub const DEFAULT_SCRATCH_LIMIT: u64 = 16 << 20;
 
 /// A Kubernetes operator that runs as WebAssembly inside `hibernald`.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -49,7 +54,13 @@ pub struct WasmOperatorSpec {
     /// Where the operator sees each volume, as read-only files.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volume_mounts: Vec<VolumeMount>,
-    /// Memory and CPU limits.
+    /// Where the operator may connect to, and which of its ports are exposed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<Box<NetworkSpec>>,
+    /// Labels that a node must have to run the operator, as in a Pod.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_selector: BTreeMap<String, String>,
+    /// Memory, CPU and scratch limits.
     #[serde(default)]
     pub resources: Resources,
     /// Who gives way when memory is short.
@@ -125,7 +136,7 @@ pub struct Resources {
     pub limits: Limits,
 }
 
-/// Upper bounds on memory and CPU.
+/// Upper bounds on memory, CPU and scratch files.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Limits {
     /// The largest linear memory, such as `64Mi`. Defaults to `256Mi`.
@@ -134,12 +145,20 @@ pub struct Limits {
     /// The share of one core, such as `500m`. By default, any idle CPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Amount>,
+    /// The most that the files in `/tmp` may hold. They are kept in memory. Defaults to `16Mi`.
+    #[serde(default, rename = "ephemeral-storage", skip_serializing_if = "Option::is_none")]
+    pub ephemeral_storage: Option<Amount>,
 }
 
 impl Limits {
     /// The memory limit in bytes.
     pub fn memory_bytes(&self) -> Result<u64, UnitError> {
         self.memory.as_ref().map_or(Ok(DEFAULT_MEMORY_LIMIT), |amount| Ok(amount.value()?.ceil() as u64))
+    }
+
+    /// The quota of the scratch folder in bytes.
+    pub fn scratch_bytes(&self) -> Result<u64, UnitError> {
+        self.ephemeral_storage.as_ref().map_or(Ok(DEFAULT_SCRATCH_LIMIT), |amount| Ok(amount.value()?.ceil() as u64))
     }
 
     /// The CPU limit in cores, if there is one.
