@@ -1,0 +1,59 @@
+//! How the unprivileged daemon asks the appliance for a privileged step.
+//!
+//! systemd listens on a socket that only the daemon's user can open, and starts `hibernal-device errand` as root for
+//! each connection. Nothing runs in between. A connection carries:
+//!
+//! ```text
+//! daemon   one line of JSON: the Errand
+//! root     lines of JSON: any number of Progress, then Done or Failed
+//! root     after Done, as many bytes as it announced
+//! ```
+//!
+//! A step runs to its end even if the daemon leaves.
+
+#[cfg(unix)]
+mod ask;
+pub mod os;
+mod serve;
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[cfg(unix)]
+pub use ask::{Answer, Errands, Error};
+pub use serve::{Reply, serve};
+
+/// The longest line in either direction, in bytes.
+const LONGEST_LINE: u64 = 64 << 10;
+
+/// Every step that the daemon can ask for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Errand {
+    /// Verifies an OS update, writes it to the other slot, and stages it. Its last progress says what came of it.
+    InstallOs {
+        /// The RAUC bundle.
+        file: PathBuf,
+        /// Whether it is to ignore the maintenance window.
+        urgent: bool,
+        /// Whether it may be a version that this device has given up before.
+        retry: bool,
+    },
+    /// Stages the system that ran before this one.
+    StagePreviousOs {
+        /// Whether the datastore may go back to what it was before the update.
+        restore_datastore: bool,
+    },
+    /// Forgets the staged system.
+    CancelOs,
+    /// Backs up the datastore, and restarts into the staged system.
+    SwitchOs,
+}
+
+/// One line from the root side.
+#[derive(Serialize, Deserialize)]
+enum Line {
+    Progress { percent: u8, doing: String },
+    Done { bytes: u64 },
+    Failed { message: String },
+}
