@@ -39,6 +39,12 @@ impl Config {
         self.network.check()?;
         check_hosts("tlsNames", &self.tls_names)?;
         check_length("trustedKeys", &self.trusted_keys)?;
+        check_length("updateCertificates", &self.update_certificates)?;
+        // The URL is not shown, because it may hold a password.
+        require!(
+            self.channel.as_deref().is_none_or(is_web_url),
+            "channel: write a URL such as https://updates.example.com/stable, with %-escapes for unusual characters"
+        );
         self.wireguard.iter().try_for_each(WireGuard::check)?;
         self.seed.iter().try_for_each(|seed| seed.check(self.join.is_some()))
     }
@@ -170,6 +176,13 @@ fn host_of(endpoint: &str) -> Option<&str> {
         Some(address) => address.parse::<Ipv6Addr>().is_ok().then_some(address),
         None => (is_host(host) && !host.contains(':')).then_some(host),
     }
+}
+
+fn is_web_url(url: &str) -> bool {
+    let Some(rest) = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://")) else { return false };
+    let host = rest.split(['/', '?']).next().and_then(|authority| authority.rsplit('@').next()).unwrap_or_default();
+    let plain = url.bytes().all(|c| c.is_ascii_alphanumeric() || b"-._~:/?@[]%&=+".contains(&c));
+    plain && url.len() <= 2048 && (host_of(host).is_some() || host_of(&format!("{host}:1")).is_some())
 }
 
 fn is_host(text: &str) -> bool {

@@ -17,12 +17,14 @@ mod keys;
 mod model;
 mod pki;
 mod scalar;
+mod update;
 
 pub use file::{Error, find};
 pub use keys::{Key, TrustedKey};
 pub use model::{Config, DiskClass, Network, Peer, Role, Seed, WireGuard};
 pub use pki::{Authority, Identity};
 pub use scalar::parse_address;
+pub use update::UpdateCertificate;
 
 /// The format that this crate reads and writes.
 pub const FORMAT: u32 = 1;

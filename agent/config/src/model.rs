@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{FORMAT, Key, TrustedKey, scalar};
+use crate::{FORMAT, Key, TrustedKey, UpdateCertificate, scalar};
 
 /// One device's configuration.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,12 @@ pub struct Config {
     /// The keys whose bundles are installed.
     #[serde(default, with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
     pub trusted_keys: Vec<TrustedKey>,
+    /// The certificates whose OS updates are installed.
+    #[serde(default, with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
+    pub update_certificates: Vec<UpdateCertificate>,
+    /// The URL of a channel to poll for bundles and OS updates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub channel: Option<String>,
     /// The kind of disk that swap is on.
     #[serde(default, skip_serializing_if = "is_default")]
     pub disk_class: DiskClass,
@@ -154,6 +160,8 @@ impl Config {
             network: Network::default(),
             tls_names: Vec::new(),
             trusted_keys: Vec::new(),
+            update_certificates: Vec::new(),
+            channel: None,
             disk_class: DiskClass::default(),
             wireguard: None,
             seed: None,

@@ -42,6 +42,18 @@ fn every_field_is_read() {
 }
 
 #[test]
+fn a_channel_is_a_url_that_stays_one_word_in_a_unit() {
+    let with = |url: &str| read(format!("name: shed\nchannel: {url:?}\n"));
+    for url in ["https://a.test", "http://user:p%20w@192.0.2.1:8080/stable/", "https://[::2]/a?b=c"] {
+        assert_eq!(with(url).unwrap().channel.as_deref(), Some(url));
+    }
+    for url in ["a.test", "ftp://a.test", "https://", "https://a.test:port/", "https://u:secret@a.test/a --trust=b"] {
+        let error = with(url).unwrap_err();
+        assert!(error.contains("channel: write a URL") && !error.contains("secret"), "{error}");
+    }
+}
+
+#[test]
 fn a_file_saved_on_windows_reads_the_same() {
     let config = seeded();
     let text = config.to_yaml().replace('\n', "\r\n");

@@ -5,9 +5,11 @@ metadata: {name: hibernald}
 rules:
   - {apiGroups: [hibernal.dev], resources: [wasmoperators], verbs: [get, list, watch]}
   - {apiGroups: [hibernal.dev], resources: [wasmoperators/status], verbs: [patch]}
+  - {apiGroups: [hibernal.dev], resources: [devices], verbs: [get, list, create]}
+  - {apiGroups: [hibernal.dev], resources: [devices/status], verbs: [update]}
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [wasmoperators.hibernal.dev]
+    resourceNames: [wasmoperators.hibernal.dev, devices.hibernal.dev]
     verbs: [create, patch]
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # Operators' environment, files and pull secrets, and the front proxy's authority
@@ -31,6 +33,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: hibernald, namespace: kube-system}
 rules:
+  # Whose turn it is to switch its operating system. RBAC cannot limit `create` to a name, but an apply has one.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [hibernal-os-update]
+    verbs: [get, create, patch, update]
   - {apiGroups: [""], resources: [services], resourceNames: [hibernal-manage], verbs: [get, create, patch, delete]}
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]

@@ -86,6 +86,7 @@ fn daemon_flags(config: &Config, data_size: u64) -> Vec<String> {
     if !config.trusted_keys.is_empty() {
         flags.push(format!("--trust=/{TRUST}"));
     }
+    flags.extend(config.channel.iter().map(|url| format!("--channel={url}")));
     flags
 }
 

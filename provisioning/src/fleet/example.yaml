@@ -17,6 +17,9 @@ name: shed
 # More names for the API server's certificate.
 #tlsNames: [shed.example.com]
 
+# A folder on a web server that the device polls for bundles and OS updates.
+#channel: https://updates.example.com/stable
+
 # auto, ssd, hdd or flash.
 #diskClass: auto
 

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! signing.key, signing.pub      sign bundles; every device trusts the public half
+//! update.key, update.crt        sign OS updates; every device trusts the certificate
 //! example.yaml                  a device's settings, to copy
 //! kubeconfig                    one context for each server
 //! devices/NAME/hibernal.yaml    what the device was given, secrets included
@@ -14,15 +15,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use hibernal_bundle::SigningKey;
-use hibernal_config::Config;
+use hibernal_config::{Config, UpdateCertificate};
 
 use crate::terminal;
 
 const SIGNING_KEY: &str = "signing.key";
 const PUBLIC_KEY: &str = "signing.pub";
+const UPDATE_KEY: &str = "update.key";
+const UPDATE_CERTIFICATE: &str = "update.crt";
 const DEVICES: &str = "devices";
 
-/// Make a fleet folder, with a key that signs bundles
+/// Make a fleet folder, with the keys that sign bundles and OS updates
 #[derive(clap::Args)]
 pub struct InitArgs {
     /// The folder to make
@@ -41,8 +44,12 @@ pub struct FleetFlag {
 /// A folder that `hibernal init` made.
 pub struct Fleet(PathBuf);
 
-/// Makes the folder. It never replaces a file.
+/// Makes the folder, or gives an older one its update key. It never replaces a key.
 pub fn init(InitArgs { folder }: &InitArgs) -> Result<()> {
+    let fleet = Fleet(folder.clone());
+    if is_fleet(folder) && fleet.add_update_key()? {
+        return terminal::print(&format!("added {UPDATE_KEY} and {UPDATE_CERTIFICATE} to {}", folder.display()));
+    }
     let key = SigningKey::generate()?;
     let files = [
         (SIGNING_KEY, key.to_pem()),
@@ -58,6 +65,7 @@ pub fn init(InitArgs { folder }: &InitArgs) -> Result<()> {
     for (name, text) in &files {
         write_private(&folder.join(name), text)?;
     }
+    fleet.add_update_key()?;
     terminal::print(&format!(
         "made the fleet folder {} with signing key {}\nKeep it secret and back it up: it administers every device.",
         folder.display(),
@@ -83,6 +91,42 @@ impl Fleet {
     /// The key that every device trusts.
     pub fn public_key(&self) -> PathBuf {
         self.0.join(PUBLIC_KEY)
+    }
+
+    /// The files of the key that signs OS updates, and of its certificate.
+    pub fn update_identity(&self) -> (PathBuf, PathBuf) {
+        (self.0.join(UPDATE_KEY), self.0.join(UPDATE_CERTIFICATE))
+    }
+
+    /// The certificates that a new device gets. Without one it could never be updated, so an older folder gains one.
+    pub fn update_certificates(&self) -> Result<Vec<UpdateCertificate>> {
+        let (key, certificate) = self.update_identity();
+        if self.add_update_key()? {
+            terminal::note(&format!("Made {}, which signs OS updates. Keep it secret and back it up.", key.display()));
+        }
+        Ok(UpdateCertificate::read(&certificate)?)
+    }
+
+    /// Returns whether the fleet lacked it.
+    fn add_update_key(&self) -> Result<bool> {
+        let (key, certificate) = self.update_identity();
+        if certificate.exists() {
+            return Ok(false);
+        }
+        let _lock = self.lock()?;
+        if certificate.exists() {
+            return Ok(false);
+        }
+        ensure!(!key.exists(), "{} is missing; put it back, or delete {UPDATE_KEY} too", certificate.display());
+        let ignore = self.0.join(".gitignore");
+        let ignored = fs::read_to_string(&ignore).unwrap_or_default();
+        if !ignored.lines().any(|line| line.trim_start_matches('/') == UPDATE_KEY) {
+            write_private(&ignore, &format!("{}\n/{UPDATE_KEY}\n", ignored.trim_end()))?;
+        }
+        let identity = UpdateCertificate::generate()?;
+        write_private(&key, &identity.key)?;
+        write_private(&certificate, &identity.certificate)?;
+        Ok(true)
     }
 
     /// The kubeconfig with every server's context.

@@ -42,6 +42,9 @@ pub struct Settings {
     /// A public key to trust besides the fleet's; may be repeated
     #[arg(long, value_name = "FILE.pub")]
     trust: Vec<PathBuf>,
+    /// A channel to poll for bundles and OS updates
+    #[arg(long, value_name = "URL")]
+    channel: Option<String>,
     /// A bundle to install at first boot; may be repeated
     #[arg(long = "bundle", value_name = "FILE.hib")]
     pub bundles: Vec<PathBuf>,
@@ -104,6 +107,11 @@ impl Settings {
                 }
             }
         }
+        for certificate in fleet.update_certificates()? {
+            if !config.update_certificates.contains(&certificate) {
+                config.update_certificates.push(certificate);
+            }
+        }
         config.check().map_err(anyhow::Error::msg)?;
         Ok(Wanted { config, joins, keys_of: known.filter(|_| !self.new_keys) })
     }
@@ -112,6 +120,7 @@ impl Settings {
         config.role = self.role.unwrap_or(config.role);
         config.network.address = self.address.or(config.network.address);
         config.network.gateway = self.gateway.or(config.network.gateway);
+        config.channel = self.channel.clone().or(config.channel.take());
         if !self.dns.is_empty() {
             config.network.dns.clone_from(&self.dns);
         }
