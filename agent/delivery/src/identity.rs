@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use crate::{Error, backoff};
 
-const NAMESPACE: &str = "hibernal-system";
+pub(crate) const NAMESPACE: &str = "hibernal-system";
 const INSTALLER: &str = "hibernal-installer";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
 

@@ -94,6 +94,9 @@ pub(crate) struct Record {
     pub(crate) failed: Option<Failure>,
     pub(crate) pending: Option<Pending>,
     pub(crate) last: Option<Outcome>,
+    /// That of the receipt which the datastore should have; 0 if none was ever written.
+    #[serde(default)]
+    pub(crate) serial: u64,
 }
 
 impl Record {
@@ -156,7 +159,7 @@ impl Ledger {
     /// which would let old versions back in.
     pub(crate) fn read(&self, name: &str) -> Result<Record, Error> {
         check_name(name)?;
-        let path = self.0.join(name).join(RECORD);
+        let path = self.record_path(name);
         match read_json::<Record>(&path)? {
             Some(record) if record.format != FORMAT => Err(Error::Invalid(format!(
                 "{} has format {}, which a later hibernald wrote; run that one",
@@ -186,7 +189,11 @@ impl Ledger {
         Ok(())
     }
 
-    fn manifests_path(&self, name: &str, release: &Release) -> PathBuf {
+    pub(crate) fn record_path(&self, name: &str) -> PathBuf {
+        self.0.join(name).join(RECORD)
+    }
+
+    pub(crate) fn manifests_path(&self, name: &str, release: &Release) -> PathBuf {
         self.0.join(name).join(format!("{}.json", release.content.hex()))
     }
 

@@ -9,8 +9,10 @@ mod cluster;
 mod destination;
 mod download;
 mod error;
+mod freeze;
 mod identity;
 mod ledger;
+mod mend;
 mod modules;
 mod oci;
 mod outcome;
@@ -98,7 +100,9 @@ impl Delivery {
             events: Default::default(),
             settings,
         });
+        drop(std::fs::remove_dir_all(freeze::scratch_folder(&this.settings.data_dir)));
         this.resume_all();
+        tokio::spawn(this.clone().mend_regularly());
         tokio::spawn(this.clone().collect_regularly());
         if let Some(folder) = &this.settings.sideload_dir {
             tokio::spawn(this.clone().watch_folder(folder.clone()));

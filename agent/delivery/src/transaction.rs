@@ -201,6 +201,7 @@ impl Delivery {
                 Step::Prune { dropped } => {
                     claim.mixed.lock().take();
                     let left = self.clean_up(name, &pending.route, &[], &dropped).await.err();
+                    self.write_receipt(name, &mut record, pending.interruptions > 0).await;
                     let (event, done) = match pending.route {
                         Route::Rollback(_) => ("BundleRolledBack", "rolled back to"),
                         Route::Removal(_) => ("BundleRemoved", "removed"),

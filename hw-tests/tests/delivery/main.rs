@@ -8,6 +8,7 @@ mod precompiled;
 mod pushes;
 mod quota;
 mod registry;
+mod restores;
 mod server;
 mod sideload;
 mod support;
