@@ -31,8 +31,8 @@ impl Machine {
     /// Starts QEMU on `disk.img`, paused. `flags` go to `hibernal vm`, and `qemu` to QEMU.
     pub async fn new(desk: &Desk, port: &Port, flags: &str, qemu: &str) -> Result<Self> {
         let command = desk.command(&format!(
-            "exec hibernal vm --name shed --disk disk.img --memory 1024 --port {} {flags} -- -S {qemu} \
-            -set drive.drive.cache=unsafe -qmp unix:monitor,server=on,wait=off -device virtio-serial \
+            "exec hibernal vm --name shed --disk disk.img --memory 1024 --port {} {flags} -- -S \
+            -set drive.drive.cache=unsafe {qemu} -qmp unix:monitor,server=on,wait=off -device virtio-serial \
             -chardev socket,id=shell,path=shell,server=on,wait=off \
             -device virtserialport,name=hibernal.shell,chardev=shell",
             port.address().port()
@@ -74,7 +74,8 @@ impl Machine {
         Ok(())
     }
 
-    async fn explain(mut self, error: anyhow::Error) -> anyhow::Error {
+    /// Prints the device's logs, and gives `error` back.
+    pub async fn explain(mut self, error: anyhow::Error) -> anyhow::Error {
         let journal = timeout(SLOW / 15, self.run("journalctl -b --no-pager -n 150 | cut -c -300")).await;
         let logs = journal.ok().and_then(Result::ok).unwrap_or_else(|| self.console());
         println!("{logs}");

@@ -113,7 +113,8 @@ fn command(args: &Args, architecture: Architecture, disk: &Path) -> Result<Comma
     let hypervisor = hypervisor().filter(|_| name == std::env::consts::ARCH && !args.emulate);
     let cpu = match (hypervisor, architecture) {
         (Some(_), _) => "host",
-        (None, Architecture::X86_64) => "Nehalem",
+        // An AMD model: for an Intel one Linux isolates its page tables, which is very slow to emulate.
+        (None, Architecture::X86_64) => "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt",
         (None, Architecture::Aarch64) => "cortex-a72",
     };
     let restrict = if args.online { "off" } else { "on" };
