@@ -15,6 +15,7 @@ mod serve;
 mod session;
 mod status;
 mod token;
+mod turns;
 mod upload;
 mod upstream;
 mod watch;
@@ -84,6 +85,11 @@ impl Gateway {
     /// Holds bookmarks back while `asleep`, and hands over each watch's newest once it is not.
     pub fn set_asleep(&self, asleep: bool) {
         self.session.set_asleep(asleep);
+    }
+
+    /// When the guest's first request was ready to be sent.
+    pub fn first_request(&self) -> Option<std::time::Instant> {
+        self.session.first_request()
     }
 
     /// Holds [`Error::MissingServiceAccount`] from when a token renewal finds it gone until one succeeds.

@@ -1,12 +1,14 @@
 //! What one operator's connections share, and the one place where a request gains its credential.
 
+use std::{sync::OnceLock, time::Instant};
+
 use h2::Reason;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use tokio::sync::watch;
 
 use crate::{
     Activity, Error, Identity, Timing, Upstream, pool::Download, request::Head, status::Status, token::Tokens,
-    upload::Upload,
+    turns::Turns, upload::Upload,
 };
 
 /// How often a request is repeated on another connection before the guest is told.
@@ -19,6 +21,8 @@ pub(crate) type Answer = Result<Response<Download>, Status>;
 pub(crate) struct Session {
     upstream: Upstream,
     tokens: Tokens,
+    turns: Turns,
+    first_request: OnceLock<Instant>,
     on_activity: OnActivity,
     asleep: watch::Sender<bool>,
 }
@@ -34,7 +38,8 @@ enum Failure {
 impl Session {
     pub(crate) async fn open(upstream: Upstream, identity: Identity, on_activity: OnActivity) -> Result<Self, Error> {
         let tokens = Tokens::open(&upstream, identity).await?;
-        Ok(Self { upstream, tokens, on_activity, asleep: watch::Sender::new(false) })
+        let (turns, first_request) = (Turns::new(), OnceLock::new());
+        Ok(Self { upstream, tokens, turns, first_request, on_activity, asleep: watch::Sender::new(false) })
     }
 
     pub(crate) fn report(&self, activity: Activity) {
@@ -54,12 +59,22 @@ impl Session {
         self.tokens.fault()
     }
 
+    pub(crate) fn first_request(&self) -> Option<Instant> {
+        self.first_request.get().copied()
+    }
+
     pub(crate) fn timing(&self) -> &Timing {
         self.upstream.timing()
     }
 
-    /// Sends a request as the ServiceAccount, repeating it only where that cannot do anything twice.
+    /// Sends a request as the ServiceAccount when its turn comes.
     pub(crate) async fn send(&self, head: &Head, body: &mut Upload) -> Answer {
+        self.first_request.get_or_init(Instant::now);
+        self.turns.take(self.upstream.traffic(), std::pin::pin!(self.send_now(head, body))).await
+    }
+
+    /// Repeats the request only where that cannot do anything twice.
+    async fn send_now(&self, head: &Head, body: &mut Upload) -> Answer {
         let is_read_only = matches!(head.method, Method::GET | Method::HEAD);
         let (mut repeats, mut renewed) = (0, false);
         loop {

@@ -12,6 +12,7 @@ use crate::{
     Error,
     error::root_cause,
     pool::{Lease, Pool},
+    turns::Traffic,
 };
 
 /// The host's client opens a connection for each request in flight, and a thousand operators may start at once.
@@ -50,6 +51,7 @@ struct Shared {
     endpoint: Endpoint,
     timing: Timing,
     pool: Pool,
+    traffic: Traffic,
     host_client: kube::Client,
     token_requests: Semaphore,
 }
@@ -67,11 +69,16 @@ impl Upstream {
         let endpoint =
             Endpoint::new(config).map_err(|cause| Error::Config { server: config.cluster_url.to_string(), cause })?;
         let token_requests = Semaphore::new(CONCURRENT_TOKEN_REQUESTS);
-        Ok(Self(Arc::new(Shared { endpoint, timing, pool: Pool::default(), host_client, token_requests })))
+        let (pool, traffic) = Default::default();
+        Ok(Self(Arc::new(Shared { endpoint, timing, pool, traffic, host_client, token_requests })))
     }
 
     pub(crate) fn timing(&self) -> &Timing {
         &self.0.timing
+    }
+
+    pub(crate) fn traffic(&self) -> &Traffic {
+        &self.0.traffic
     }
 
     /// The server's URL for a guest's path and query.
