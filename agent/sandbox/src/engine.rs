@@ -68,6 +68,7 @@ pub(crate) fn engine(kind: Kind, target: Target) -> wasmtime::Result<Engine> {
         .max_wasm_stack(WASM_STACK_BYTES)
         .async_stack_size(FIBER_STACK_BYTES)
         .with_host_stack(Arc::new(Mapper))
+        .wasm_backtrace_max_frames(crate::backtrace::MAX_FRAMES)
         .native_unwind_info(false)
         .generate_address_map(false)
         .debug_symbols(false);

@@ -61,7 +61,7 @@ impl End {
         }
         Self::Trapped {
             cause: error.downcast_ref::<Trap>().map_or_else(|| error.root_cause().to_string(), Trap::to_string),
-            backtrace: error.downcast_ref::<WasmBacktrace>().map(ToString::to_string).unwrap_or_default(),
+            backtrace: error.downcast_ref::<WasmBacktrace>().map(crate::backtrace::describe).unwrap_or_default(),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! its pages to whoever asks.
 
 mod arena;
+mod backtrace;
 mod code;
 mod context;
 mod engine;
