@@ -41,7 +41,7 @@ pub struct Required {
     /// Where modules, compiled code and swapped pages are kept
     #[arg(long, value_name = "DIR")]
     pub data_dir: PathBuf,
-    /// The name that operators' status shows as their node
+    /// This node's name, which no other node may have. It is the Node's, if there is one
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     pub node_name: String,
 }
@@ -51,6 +51,9 @@ pub struct Options {
     /// A folder that file:// URLs may point into; repeat for more
     #[arg(long, value_name = "DIR")]
     pub module_dir: Vec<PathBuf>,
+    /// Precompiled code, named as in the code cache. It runs outside the sandbox, so only root may write there
+    #[arg(long, value_name = "DIR")]
+    pub code_dir: Option<PathBuf>,
     /// Serves /metrics, /healthz and /readyz [default: 127.0.0.1:9479]
     #[arg(long, value_name = "IP:PORT")]
     pub metrics_addr: Option<SocketAddr>,
@@ -79,6 +82,8 @@ pub struct Options {
     pub delivery: crate::delivery::DeliveryArgs,
     #[command(flatten)]
     pub manage: crate::manage::ManageArgs,
+    #[command(flatten)]
+    pub nodes: crate::nodes::NodesArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -1,7 +1,7 @@
 //! Loads each module's code once, however many operators run it, and compiles it when the cache has none.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use hibernal_sandbox::{LoadError, Loading, ModuleDigest, Program, Runtime};
@@ -25,12 +25,14 @@ pub struct Programs {
     runtime: Arc<Runtime>,
     compiler: Compiler,
     store: Store,
+    /// `--code-dir`.
+    shipped_code: Option<PathBuf>,
     claims: Mutex<HashMap<ModuleDigest, Weak<Claim>>>,
 }
 
 impl Programs {
-    pub fn new(runtime: Arc<Runtime>, compiler: Compiler, store: Store) -> Self {
-        Self { runtime, compiler, store, claims: Mutex::default() }
+    pub fn new(runtime: Arc<Runtime>, compiler: Compiler, store: Store, shipped_code: Option<PathBuf>) -> Self {
+        Self { runtime, compiler, store, shipped_code, claims: Mutex::default() }
     }
 
     pub fn claim(&self, module: ModuleDigest) -> Arc<Claim> {
@@ -55,8 +57,30 @@ impl Programs {
         known.insert(outcome).clone()
     }
 
+    /// Compiles the module unless there is code for it, and loads nothing.
+    pub async fn precompile(&self, module: &Module) -> Result<(), Failure> {
+        let (claim, entry) = (self.claim(module.digest), self.runtime.entry(module.digest));
+        let _turn = claim.0.lock().await;
+        if entry.exists() || self.shipped(&entry).is_some() {
+            return Ok(());
+        }
+        tracing::info!("compiling {:?}, to be ready to take it over", module.path);
+        self.compiler.compile(module, &entry).await
+    }
+
+    fn shipped(&self, entry: &Path) -> Option<PathBuf> {
+        Some(self.shipped_code.as_ref()?.join(entry.file_name()?)).filter(|shipped| shipped.is_file())
+    }
+
     async fn load_or_compile(&self, module: &Module, compiling: impl Fn()) -> Result<Arc<Program>, Failure> {
         let mut loaded = self.load(module.digest).await?;
+        if let Err(LoadError::NotCached { path, .. }) = &loaded
+            && let Some(shipped) = self.shipped(path)
+        {
+            compiling();
+            copy_entry(&shipped, path).await?;
+            loaded = self.load(module.digest).await?;
+        }
         if let Err(LoadError::NotCached { path, detail }) = &loaded {
             let why = if path.exists() { detail } else { "the cache has no code for it" };
             tracing::info!("compiling {:?}: {why}", module.path);
@@ -81,6 +105,20 @@ impl Programs {
         };
         tokio::task::spawn_blocking(load).await.map_err(Failure::internal)
     }
+}
+
+/// Copies shipped code into the cache. Mapped where it is, it would have to be decompressed at every wake.
+async fn copy_entry(shipped: &Path, entry: &Path) -> Result<(), Failure> {
+    let name = entry.file_name().unwrap_or_default().display();
+    let partial = entry.with_file_name(format!("{}{name}", hibernal_sandbox::PARTIAL_PREFIX));
+    let copy = async {
+        tokio::fs::copy(shipped, &partial).await?;
+        tokio::fs::rename(&partial, entry).await
+    };
+    copy.await.map_err(|error| {
+        let _ = std::fs::remove_file(&partial);
+        Failure::new("CompileFailed", format!("cannot copy {shipped:?} into the code cache: {error}"))
+    })
 }
 
 /// Removes what a compiler that was killed left half-written in the code cache.

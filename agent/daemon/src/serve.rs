@@ -26,7 +26,7 @@ use crate::programs::{self, Programs};
 use crate::report::Reports;
 use crate::source::Sources;
 use crate::trim::{self, Trimmer};
-use crate::{console, controller, delivery, manage, memory, metrics, systemd};
+use crate::{console, controller, delivery, manage, memory, metrics, nodes, placement, systemd};
 
 const CONCURRENT_LOOKUPS: usize = 4;
 const CONCURRENT_SAVES: usize = 4;
@@ -70,7 +70,7 @@ fn lock(data_dir: &Path) -> anyhow::Result<File> {
     bail!("another hibernald is using {data_dir:?}; stop it, or choose another --data-dir")
 }
 
-async fn set_up(Required { kubeconfig, data_dir, node_name }: Required) -> anyhow::Result<Setup> {
+async fn set_up(Required { kubeconfig, data_dir, node_name }: Required, options: &Options) -> anyhow::Result<Setup> {
     let unusable = || format!("cannot use the kubeconfig {kubeconfig:?}");
     let file = Kubeconfig::read_from(&kubeconfig).with_context(unusable)?;
     let config =
@@ -83,7 +83,8 @@ async fn set_up(Required { kubeconfig, data_dir, node_name }: Required) -> anyho
     let _ = std::fs::create_dir_all(&code);
     programs::remove_partial_entries(&code);
     let runtime = Runtime::new(code).context("cannot start the sandbox")?;
-    Ok(Setup { node_name, data_dir, config, client, runtime })
+    let nodes = nodes::start(options, &node_name, data_dir.clone(), &config, client.clone());
+    Ok(Setup { node_name, data_dir, config, client, runtime, nodes })
 }
 
 fn open_store(data_dir: &Path, options: &Options) -> anyhow::Result<Store> {
@@ -102,21 +103,23 @@ fn open_store(data_dir: &Path, options: &Options) -> anyhow::Result<Store> {
 
 async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let setup = set_up(required).await?;
+    let setup = set_up(required, &options).await?;
     let delivery = delivery::start(&options.delivery, &setup)?;
     let store = open_store(&setup.data_dir, &options)?;
     if memory::is_cramped() && store.stats().class != hibernal_swap::DiskClass::Hdd {
         trim::cache_own_code_finely();
     }
     let clock = Clock::start();
+    let compiler = Compiler::new(options.compile_memory);
     let host = Arc::new(Host {
-        upstream: Upstream::new(&setup.config, setup.client.clone())?,
+        upstream: Upstream::new(&setup.config, setup.client.clone())?.fenced(nodes::Fence(setup.nodes.clone())),
         sources: Sources::new(&options.module_dir, delivery.clone())?,
-        programs: Programs::new(setup.runtime.clone(), Compiler::new(options.compile_memory), store.clone()),
+        programs: Programs::new(setup.runtime.clone(), compiler, store.clone(), options.code_dir.clone()),
         store,
         governor: Governor::new(clock, options.memory_budget.map(NonZeroU64::get)),
         operators: Default::default(),
-        reports: Reports::start(setup.client.clone(), setup.node_name.clone()),
+        placements: Default::default(),
+        reports: Reports::start(setup.client.clone()),
         trimmer: Trimmer::default(),
         control: Handle::current(),
         guests,
@@ -129,7 +132,9 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
     metrics::start(options.metrics_addr, host.clone()).await?;
     let manage = manage::start(&options.manage, &host, &delivery).await?;
     tracing::info!("hibernald {} started, swapping to {}", env!("CARGO_PKG_VERSION"), host.store.stats().class);
+    crate::update::start(&host.setup, options.compile_memory, &delivery);
     tokio::spawn(trim::run(host.clone()));
+    tokio::spawn(placement::standby::run(host.clone()));
     tokio::spawn(systemd::run(host.guests.clone()));
 
     // Neither task returns. If one panics, the daemon must not go on looking healthy.
@@ -140,13 +145,14 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
         _ = interrupt.recv() => {}
     }
     systemd::stopping();
+    let nodes = host.setup.nodes.clone();
     let keep_learning = tokio::task::spawn_blocking(move || {
         for operator in host.operators.all() {
             operator.running().map(|guest| host.store.remember(operator.key(), &guest.learned()));
         }
         host.store.flush();
     });
-    let _ = tokio::time::timeout(FAREWELL, async { tokio::join!(keep_learning, manage.stop()) }).await;
+    let _ = tokio::time::timeout(FAREWELL, async { tokio::join!(keep_learning, nodes.leave(), manage.stop()) }).await;
     tracing::info!("stopped");
     Ok(())
 }
