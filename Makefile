@@ -8,7 +8,7 @@ PROFILE ?= --release
 PACKAGES ?= --workspace
 # Most tests wait for a server, so a few more than the cores can run at once.
 TEST_THREADS ?= 3
-# Runs only the Rust tests whose names contain this.
+# Runs only the Rust tests whose names contain this, and boots nothing.
 TESTS ?=
 
 NATIVE := $(CARGO_TARGET_DIR)/release
@@ -53,7 +53,10 @@ test: dist tools
 	scripts/install-registry
 	$(CARGO) test $(PROFILE) --locked $(PACKAGES) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
+	$(if $(TESTS),,$(MAKE) test-appliance)
 
+# In a folder of its own, clippy can run beside a build.
+lint: export CARGO_TARGET_DIR := $(HIBERNAL_CACHE)/target-lint
 lint:
 	cargo fmt --all --check
 	$(CARGO) clippy $(PROFILE) --locked $(PACKAGES) --all-targets -- -D warnings

@@ -24,6 +24,10 @@ need() {
   ((${#packages[@]})) || return 0
   if ((EUID != 0)) || ! have apt-get; then die "install these packages first: ${packages[*]}"; fi
   say "installing ${packages[*]}"
-  apt-get -qq update
-  DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends "${packages[@]}" >&2
+  (
+    # apt does not wait for another's update.
+    lock apt
+    apt-get -qq update
+    DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends "${packages[@]}"
+  ) >&2
 }
