@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use hibernal_bundle::{Builder, Contents, Digest, Error, Manifest, SigningKey, Trust, limits, parse_manifests};
 use tempfile::NamedTempFile;
 
-use self::precompile::{Compiler, Target};
+pub use self::precompile::{Compiler, Target, hibernald};
 use crate::terminal;
 
 /// Make and check signed bundles.
@@ -29,35 +29,36 @@ enum Command {
     Verify(Verify),
 }
 
+/// What goes into a bundle.
 #[derive(clap::Args)]
-struct Create {
+pub struct Create {
     /// The signing key, from `hibernal keygen`
     #[arg(long, value_name = "FILE")]
-    key: PathBuf,
+    pub key: PathBuf,
     /// The bundle to write
     #[arg(long, value_name = "FILE.hib")]
-    out: PathBuf,
+    pub out: PathBuf,
     /// The name that devices compare versions under
     #[arg(long)]
-    name: String,
+    pub name: String,
     /// An integer, higher than the last bundle's of this name
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=limits::VERSION))]
-    version: u64,
+    pub version: u64,
     /// A module to include; repeat it for more. Manifests name a module by its digest
     #[arg(long, value_name = "FILE.wasm")]
-    module: Vec<PathBuf>,
+    pub module: Vec<PathBuf>,
     /// Include native code for these processors, so that devices need not compile
     #[arg(long, value_name = "TARGETS", value_delimiter = ',')]
-    precompile: Vec<Target>,
+    pub precompile: Vec<Target>,
     /// The hibernald that precompiles, of the devices' release [default: beside this program, or on the PATH]
     #[arg(long, value_name = "FILE", env = "HIBERNALD")]
-    hibernald: Option<PathBuf>,
+    pub hibernald: Option<PathBuf>,
     /// Leave unknown fields for the device to judge, whose Kubernetes may be newer than this program
     #[arg(long)]
-    skip_field_check: bool,
+    pub skip_field_check: bool,
     /// Kubernetes manifests, in YAML or JSON. A file named *.wasm counts as a --module
     #[arg(value_name = "MANIFEST.yaml")]
-    files: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -73,7 +74,7 @@ struct Verify {
 /// Runs a subcommand.
 pub fn run(args: Args) -> Result<()> {
     match args.command {
-        Command::Create(args) => create(args),
+        Command::Create(args) => terminal::print(&summary(&create(args)?)),
         Command::Verify(args) => {
             let trust = Trust::read(&args.trust)?;
             let contents = hibernal_bundle::verify(open(&args.bundle)?, &trust);
@@ -89,7 +90,8 @@ pub fn open(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-fn create(args: Create) -> Result<()> {
+/// Writes a bundle, whole or not at all.
+pub fn create(args: Create) -> Result<Contents> {
     hibernal_bundle::check_name(&args.name)?;
     let key = SigningKey::read(&args.key)?;
     if let Ok(out) = fs::canonicalize(&args.out) {
@@ -120,7 +122,7 @@ fn create(args: Create) -> Result<()> {
     drop(working);
     Error::check_size("the bundle", out.as_file().metadata()?.len(), limits::BUNDLE)?;
     hibernal_bundle::persist(out.path(), &args.out)?;
-    terminal::print(&summary(&Contents { index, signer: key.public(), manifests }))
+    Ok(Contents { index, signer: key.public(), manifests })
 }
 
 /// A file to write first and then rename to `path`. It has the permissions of any new file, not a secret's.
@@ -131,7 +133,7 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
 }
 
 /// The objects of all `files`, checked against each other and against the bundle's modules.
-fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fields: bool) -> Result<Vec<Manifest>> {
+pub fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fields: bool) -> Result<Vec<Manifest>> {
     let mut all: Vec<(&Path, Manifest)> = Vec::new();
     for file in files {
         let manifests = parse_manifests(file)?;

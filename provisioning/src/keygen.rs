@@ -36,7 +36,8 @@ pub fn run(args: Args) -> Result<()> {
     ))
 }
 
-fn create(path: &Path, text: &str, #[cfg_attr(not(unix), allow(unused_variables))] mode: u32) -> Result<()> {
+/// Writes a new file with the Unix permissions `mode`.
+pub fn create(path: &Path, text: &str, #[cfg_attr(not(unix), allow(unused_variables))] mode: u32) -> Result<()> {
     let mut options = File::options();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, mode);

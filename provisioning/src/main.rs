@@ -3,6 +3,7 @@
 mod bundle;
 mod fleet;
 mod keygen;
+mod project;
 mod publish;
 mod remote;
 mod terminal;
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Sign and deliver WebAssembly operators, and manage the devices that run them
+/// Build, sign and deliver WebAssembly operators, and manage the devices that run them
 #[derive(Parser)]
 #[command(name = "hibernal", version)]
 struct Cli {
@@ -26,6 +27,8 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Fleet(Box<fleet::Command>),
+    #[command(flatten)]
+    Project(project::Command),
     Keygen(keygen::Args),
     Bundle(bundle::Args),
     Publish(publish::Args),
@@ -51,6 +54,7 @@ async fn run(Cli { command, clusters }: Cli) -> Result<()> {
     hibernal_delivery::install_tls_provider();
     match command {
         Command::Fleet(command) => fleet::run(*command),
+        Command::Project(command) => project::run(&clusters, command).await,
         Command::Keygen(args) => keygen::run(args),
         Command::Bundle(args) => bundle::run(args),
         Command::Publish(args) => publish::run(args).await,

@@ -36,6 +36,11 @@ pub async fn apply(client: &Client, bundle: &Contents) -> Result<(), Error> {
     timeout(APPLY_LIMIT, cluster.apply_all(&bundle.manifests, bundle.index.version)).await.map_err(|_| late())?
 }
 
+/// Applies objects as version 0 of the bundle `name`, which no device records. A later install takes them over.
+pub async fn apply_objects(client: &Client, name: &str, manifests: &[Manifest]) -> Result<(), Error> {
+    Cluster::new(client.clone(), name).apply_all(manifests, 0).await
+}
+
 /// An object as it was before an install.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Snapshot {

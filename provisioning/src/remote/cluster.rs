@@ -77,11 +77,7 @@ impl Clusters {
         at_once: usize,
         work: impl AsyncFn(&Cluster) -> Result<T>,
     ) -> Result<Results<T>> {
-        let kubeconfig = match &self.kubeconfig {
-            Some(path) => Kubeconfig::read_from(path),
-            None => Kubeconfig::read(),
-        };
-        let kubeconfig = kubeconfig.context("cannot load a kubeconfig; name one with --kubeconfig or KUBECONFIG")?;
+        let kubeconfig = self.load()?;
         let contexts = self.select(&kubeconfig)?;
         let several = self.all_contexts || contexts.len() > 1;
         let run = async |(position, context): (usize, String)| {
@@ -91,6 +87,24 @@ impl Clusters {
         let mut ended: Vec<_> = stream::iter(contexts).enumerate().map(run).buffer_unordered(at_once).collect().await;
         ended.sort_by_key(|(position, _)| *position);
         Ok(Results { several, each: ended.into_iter().map(|(_, result)| result).collect() })
+    }
+
+    /// The connection for a command that works in one context, and a kubeconfig whose current context that is.
+    #[cfg(target_os = "linux")]
+    pub async fn only(&self) -> Result<(Cluster, Kubeconfig)> {
+        let kubeconfig = self.load()?;
+        let [context] = &self.select(&kubeconfig)?[..] else { bail!("this command works in one context at a time") };
+        ensure!(self.as_user.is_none(), "this command cannot act --as another user");
+        let cluster = self.connect(&kubeconfig, context, false).await?;
+        Ok((cluster, Kubeconfig { current_context: Some(context.clone()), ..kubeconfig }))
+    }
+
+    fn load(&self) -> Result<Kubeconfig> {
+        let kubeconfig = match &self.kubeconfig {
+            Some(path) => Kubeconfig::read_from(path),
+            None => Kubeconfig::read(),
+        };
+        kubeconfig.context("cannot load a kubeconfig; name one with --kubeconfig or KUBECONFIG")
     }
 
     /// The contexts asked for, each once. A misspelt one stops the command before it has touched any device.

@@ -19,8 +19,8 @@ use crate::terminal;
 /// Install a bundle, or run a module, on a device
 #[derive(clap::Args)]
 pub struct Args {
-    /// A bundle (.hib) or a module (.wasm)
-    file: PathBuf,
+    /// A bundle (.hib) or a module (.wasm) [default: what `hibernal build` made of this project]
+    file: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -53,6 +53,10 @@ fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
 
 /// Runs the command.
 pub async fn run(clusters: &Clusters, Args { file, output, module }: Args) -> Result<()> {
+    let Some(file) = file else {
+        ensure!(module == ModuleArgs::default(), "the options given are for a module; name its file");
+        return super::project::push(clusters, output).await;
+    };
     let reading = terminal::spinner("reading");
     let (source, bundle) = read(&file).with_context(|| format!("cannot push {}", file.display()))?;
     drop(reading);
@@ -82,7 +86,7 @@ pub async fn run(clusters: &Clusters, Args { file, output, module }: Args) -> Re
 }
 
 /// Tells what the file is by its first bytes, and checks a bundle, before any device is bothered.
-fn read(path: &Path) -> Result<(Source, Option<Contents>)> {
+pub fn read(path: &Path) -> Result<(Source, Option<Contents>)> {
     let metadata = path.metadata()?;
     ensure!(metadata.is_file(), "it is not a regular file");
     let mut magic = Vec::new();
@@ -108,7 +112,8 @@ fn name_after(file: &Path) -> Result<String> {
     names::parse(&stem).map_err(|cause| anyhow!("{cause}; name the operator with --name"))
 }
 
-async fn install(cluster: &Cluster, source: &Source, contents: &Contents) -> Result<String> {
+/// Pushes a bundle, and says what came of it.
+pub async fn install(cluster: &Cluster, source: &Source, contents: &Contents) -> Result<String> {
     // An unreachable cluster, or one without hibernald, should say so and not fail on its first manifest.
     cluster.ask::<Value>(http::Method::GET, "", Vec::new()).await?;
     let checking = terminal::spinner(&cluster.label("checking manifests"));

@@ -1,0 +1,5 @@
+apiVersion: my-operator.example.com/v1
+kind: Greeting
+metadata: {name: world, namespace: "my-operator"}
+spec:
+  name: world
