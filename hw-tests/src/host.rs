@@ -109,6 +109,16 @@ impl Host {
         self.ready(cluster).await
     }
 
+    /// Stops the process with `SIGSTOP`.
+    pub fn freeze(&self) -> Result<()> {
+        self.process.as_ref().context("the host is not running")?.signal(Signal::STOP)
+    }
+
+    /// Lets it go on with `SIGCONT`.
+    pub fn thaw(&self) -> Result<()> {
+        self.process.as_ref().context("the host is not running")?.signal(Signal::CONT)
+    }
+
     /// The process id.
     pub fn pid(&self) -> Result<u32> {
         Ok(self.process.as_ref().context("the host is not running")?.pid())

@@ -21,6 +21,7 @@
 
 mod control_plane;
 mod host;
+mod isolation;
 mod metrics;
 mod modules;
 mod objects;
@@ -28,16 +29,19 @@ mod operator;
 mod paths;
 mod pki;
 mod process;
+mod relay;
 mod ring;
 mod wait;
 
 pub use control_plane::{ControlPlane, ControlPlaneOptions, FRONT_PROXY_USER};
 pub use host::{Host, NODE_NAME};
+pub use isolation::{ADDRESS, OTHER_ADDRESS, isolated};
 pub use metrics::Metrics;
 pub use modules::{Guest, compiled, digest, probe_module};
 pub use operator::{Operator, Status};
 pub use paths::{cache_dir, dist, files_under, repository, tool};
 pub use pki::{Authority, Identity};
 pub use process::{Port, Process, output};
+pub use relay::Relay;
 pub use ring::Ring;
 pub use wait::{PATIENCE, eventually, eventually_within};

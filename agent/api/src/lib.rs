@@ -1,5 +1,7 @@
 //! Hibernal's custom resource types, and the definitions that `hibernald` installs for them.
 
+pub mod backup;
+mod device;
 pub mod manage;
 mod network;
 mod operator;
@@ -10,6 +12,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 
 pub use network::*;
+pub use device::*;
 pub use operator::*;
 pub use status::*;
 pub use units::{Amount, Span, UnitError};
@@ -20,7 +23,12 @@ pub const GROUP: &str = "hibernal.dev";
 /// Changing this annotation on a [`WasmOperator`] restarts it.
 pub const RESTARTED_AT: &str = "hibernal.dev/restarted-at";
 
-/// The definitions of all the custom resources.
+/// The text of an error's innermost cause, which says what happened. The layers around it only name libraries.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+/// The definitions that every daemon installs. An appliance adds that of [`Device`].
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![WasmOperator::crd()]
 }

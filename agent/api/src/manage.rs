@@ -9,6 +9,8 @@
 //! | `GET namespaces/NS/uploads/NAME` | [`UploadStatus`] |
 //! | `POST namespaces/NS/uploads/NAME/finish` | [`UploadStatus`]; says that the client has applied what it could |
 //! | `GET bundles[/NAME]`, `DELETE bundles/NAME`, `POST bundles/NAME/rollback[?version=N]` | the bundle's status |
+//! | `POST hosts/NODE/update` with an [`UpdateRequest`], `PATCH` with `?digest=D&offset=N`, `GET` with `?digest=D` | [`UploadStatus`] |
+//! | `DELETE hosts/NODE/update`, `POST hosts/NODE/rollback[?restoreDatastore=true]` | [`UploadStatus::Done`] |
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta};
 use serde::{Deserialize, Serialize};
@@ -59,12 +61,16 @@ pub struct List<T> {
     pub metadata: ListMeta,
     /// The objects.
     pub items: Vec<Object<T>>,
+    /// Why some nodes' objects are missing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 impl<T> List<T> {
     /// Wraps `items`, whose kind is `kind`.
     pub fn new(kind: &str, items: Vec<Object<T>>) -> Self {
-        Self { api_version: API_VERSION.into(), kind: format!("{kind}List"), metadata: ListMeta::default(), items }
+        let (api_version, kind) = (API_VERSION.into(), format!("{kind}List"));
+        Self { api_version, kind, metadata: ListMeta::default(), items, warnings: Vec::new() }
     }
 }
 
@@ -72,6 +78,8 @@ impl<T> List<T> {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct InstanceStatus {
+    /// The node that runs it.
+    pub node: String,
     /// One word, such as `Running` or `Swapped`.
     pub phase: String,
     /// Why it is awake or asleep.
@@ -103,6 +111,18 @@ pub struct UploadRequest {
     pub digest: String,
     /// The file's length in bytes.
     pub size: u64,
+}
+
+/// Starts sending an OS update to one node, or finds the same one that is being sent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UpdateRequest {
+    /// `sha256:` and the file's hash.
+    pub digest: String,
+    /// The file's length in bytes.
+    pub size: u64,
+    /// Whether the node is to ignore its maintenance window.
+    #[serde(default)]
+    pub urgent: bool,
 }
 
 /// What can be uploaded. Native code travels only inside a signed bundle.

@@ -18,6 +18,12 @@ pub struct WasmOperatorStatus {
     /// The node that runs the operator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+    /// The `holderIdentity` of that node's Lease when it claimed the operator. The claim ends with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<String>,
+    /// The node that has asked to run the operator next.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nominated_node: Option<String>,
     /// How often the operator has ended by itself and been started again.
     #[serde(default)]
     pub restarts: u32,

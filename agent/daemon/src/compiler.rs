@@ -73,6 +73,11 @@ pub fn failure_of(error: &CompileError) -> Failure {
     Failure::new(reason, error)
 }
 
+/// How many bytes a compiler may use, given `--compile-memory`.
+pub fn memory_cap(flag: Option<NonZeroU64>) -> u64 {
+    flag.map_or_else(|| memory::available() / 4 * 3, NonZeroU64::get)
+}
+
 /// The daemon's side.
 pub struct Compiler {
     small: Semaphore,
@@ -94,7 +99,7 @@ impl Compiler {
             std::fs::create_dir_all(folder).map_err(|error| failed(&format!("cannot make {folder:?}: {error}")))?;
         }
 
-        let cap = self.memory.map_or_else(|| memory::available() / 4 * 3, NonZeroU64::get);
+        let cap = memory_cap(self.memory);
         // This path still leads to the running version after an upgrade has replaced the file.
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0("hibernald").arg("compile").arg("--module").arg(&module.path).arg("--out").arg(out);

@@ -1,4 +1,4 @@
-//! Installs the CRDs, and keeps one supervised operator for each `WasmOperator`.
+//! Installs the CRDs, and keeps one supervised operator for each `WasmOperator` that this node has claimed.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -8,26 +8,43 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::TryStreamExt;
 use hibernal_api::WasmOperator;
+use hibernal_cluster::View;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{Api, Patch, PatchParams};
 use kube::core::DeserializeGuard;
 use kube::runtime::watcher::{self, Event};
 use kube::{Resource, ResourceExt};
+use tokio::sync::Notify;
 
 use crate::host::Host;
 use crate::lifecycle;
 use crate::operator::{Desired, Operator};
+use crate::placement::{Sighting, claims};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Follows the API server for ever. While that is away, operators go on as they are.
+/// Runs operators during each of this node's tenures. Each begins with a new list, since the last may be stale.
 pub async fn run(host: Arc<Host>) {
+    let nodes = &host.setup.nodes;
+    loop {
+        tokio::select! {
+            biased;
+            () = async { nodes.ended(nodes.joined().await.tenure).await } => {}
+            () = keep_following(&host) => {}
+        }
+        host.synced.store(false, Relaxed);
+        host.operators.all().iter().for_each(|operator| stop(&host, operator.key(), "this node has lost its Lease"));
+    }
+}
+
+/// Follows the API server for ever. While that is away, operators go on as they are.
+async fn keep_following(host: &Arc<Host>) {
     let (mut retry, mut complaint) = (FIRST_RETRY, String::new());
     loop {
         let mut listed = false;
-        let Err(error) = follow(&host, &mut listed).await else { continue };
+        let Err(error) = follow(host, &mut listed).await else { continue };
         if listed {
             (retry, complaint) = (FIRST_RETRY, String::new());
         }
@@ -45,27 +62,44 @@ pub async fn run(host: Arc<Host>) {
 /// Lists and watches until something fails. It starts with the CRDs, because the datastore may be a new one.
 async fn follow(host: &Arc<Host>, listed: &mut bool) -> anyhow::Result<()> {
     Box::pin(install_crds(host)).await?;
+    host.setup.nodes.joined().await;
+    let all_seen = Notify::new();
+    let claims = async {
+        all_seen.notified().await;
+        claims::run(host).await
+    };
+    tokio::select! {
+        ended = watch(host, listed, &all_seen) => ended,
+        Err(error) = claims => Err(error),
+    }
+}
+
+async fn watch(host: &Arc<Host>, listed: &mut bool, all_seen: &Notify) -> anyhow::Result<()> {
     let api = Api::<DeserializeGuard<WasmOperator>>::all(host.setup.client.clone());
     let mut events = Box::pin(watcher::watcher(api, watcher::Config::default().page_size(100)));
     let mut seen = HashSet::new();
     while let Some(event) = events.try_next().await.context("cannot watch WasmOperators")? {
+        let view = host.setup.nodes.view().context("this node has lost its Lease")?;
         match event {
             Event::Init => seen.clear(),
             Event::InitApply(resource) => {
                 seen.extend(resource.uid());
-                apply(host, resource);
+                apply(host, &view, resource);
             }
             Event::InitDone => {
                 let seen = std::mem::take(&mut seen);
-                host.operators.all().iter().filter(|old| !seen.contains(&old.uid)).for_each(|old| remove(host, old));
+                let gone = host.operators.all().into_iter().filter(|old| !seen.contains(&old.uid));
+                gone.for_each(|old| remove(host, old.key()));
+                host.placements.retain(&seen);
                 forget_departed(host);
                 host.synced.store(true, Relaxed);
                 host.trimmer.after_work();
                 host.trimmer.after_free();
                 *listed = true;
+                all_seen.notify_one();
             }
-            Event::Apply(resource) => apply(host, resource),
-            Event::Delete(resource) => known(host, &resource).iter().for_each(|old| remove(host, old)),
+            Event::Apply(resource) => apply(host, &view, resource),
+            Event::Delete(resource) => remove(host, &key_of(&resource)),
         }
     }
     Ok(())
@@ -87,49 +121,58 @@ async fn install_crds(host: &Host) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn known(host: &Host, resource: &DeserializeGuard<WasmOperator>) -> Option<Arc<Operator>> {
-    host.operators.get(&resource.namespace()?, &resource.name_any())
+fn key_of(resource: &DeserializeGuard<WasmOperator>) -> String {
+    format!("{}/{}", resource.namespace().unwrap_or_default(), resource.name_any())
 }
 
-fn apply(host: &Arc<Host>, resource: DeserializeGuard<WasmOperator>) {
+fn apply(host: &Arc<Host>, view: &View, resource: DeserializeGuard<WasmOperator>) {
+    let (key, uid) = (key_of(&resource), resource.uid().unwrap_or_default());
     let leaving = resource.meta().deletion_timestamp.is_some();
-    let mut current = known(host, &resource);
-    if let Some(old) = current.take_if(|old| leaving || resource.meta().uid.as_ref() != Some(&old.uid)) {
-        remove(host, &old);
+    if leaving || host.operators.by_key(&key).is_some_and(|old| old.uid != uid) {
+        remove(host, &key);
     }
-    match (resource.0, current) {
-        _ if leaving => {}
-        (Err(invalid), _) => {
-            tracing::warn!("cannot read the WasmOperator {:?}: {:?}", invalid.metadata.name, invalid.error);
-        }
-        (Ok(resource), Some(operator)) => {
-            let new = Arc::new(Desired::of(resource));
+    let mut resource = match resource.0 {
+        _ if leaving => return,
+        Err(invalid) => return tracing::warn!("cannot read the WasmOperator {key}: {:?}", invalid.error),
+        Ok(resource) => resource,
+    };
+    let (namespace, name) = (resource.namespace().unwrap_or_default(), resource.name_any());
+    let (version, status) =
+        (resource.resource_version().unwrap_or_default(), resource.status.take().unwrap_or_default());
+    let new = Arc::new(Desired::of(resource));
+    let sighting = Sighting { key: key.clone(), uid: &uid, version, desired: new.clone(), status: &status };
+    match (host.placements.observe(sighting, view), host.operators.by_key(&key)) {
+        (false, _) => stop(host, &key, "it is no longer this node's"),
+        (true, Some(operator)) => {
             operator.desired.send_if_modified(|old| old.replace(new.clone()).is_none_or(|old| new.differs_from(&old)));
         }
-        (Ok(resource), None) => {
-            let operator = Arc::new(Operator::new(resource));
+        (true, None) => {
+            let operator = Arc::new(Operator::new(namespace, name, uid, status, new));
             host.operators.insert(operator.clone());
             tokio::spawn(lifecycle::supervise(host.clone(), operator));
         }
     }
 }
 
-fn remove(host: &Host, operator: &Operator) {
-    host.operators.remove(operator);
+/// Stops an operator if this node runs it, and logs `why`.
+pub fn stop(host: &Host, key: &str, why: &str) {
+    let Some(operator) = host.operators.by_key(key) else { return };
+    host.operators.remove(&operator);
     operator.desired.send_replace(None);
-    // At once, so that it cannot overlap a new resource of the same name.
+    // At once, so that it cannot overlap its successor.
     if let Some(running) = operator.running() {
         running.stop();
     }
-    host.store.forget(operator.key());
-    tracing::info!("{}: deleted", operator.key());
+    tracing::info!("{key}: {why}");
+}
+
+fn remove(host: &Host, key: &str) {
+    stop(host, key, "deleted");
+    host.placements.remove(key);
+    host.store.forget(key);
 }
 
 /// Drops what was learned about operators that were deleted while the daemon was down.
 fn forget_departed(host: &Host) {
-    for key in host.store.keys() {
-        if key.split_once('/').and_then(|(namespace, name)| host.operators.get(namespace, name)).is_none() {
-            host.store.forget(&key);
-        }
-    }
+    host.store.keys().iter().filter(|key| !host.placements.contains(key)).for_each(|key| host.store.forget(key));
 }

@@ -36,9 +36,9 @@ pub struct DeliveryArgs {
     /// The most disk space for modules, compiled code and downloads
     #[arg(long, value_name = "BYTES", value_parser = crate::options::bytes, default_value = "2Gi")]
     store_quota: NonZeroU64,
-    /// Allow downloads from these loopback, link-local or own addresses; repeat for more
+    /// Allow downloads and operators' egress rules to use these loopback, link-local or own addresses
     #[arg(long, value_name = "CIDR", value_parser = network, value_delimiter = ',')]
-    allow_destination: Vec<IpNet>,
+    pub allow_destination: Vec<IpNet>,
     /// A certificate authority to trust for downloads, beside the system's; repeat for more
     #[arg(long, value_name = "FILE.pem")]
     download_ca: Vec<PathBuf>,
@@ -69,7 +69,7 @@ pub fn start(args: &DeliveryArgs, setup: &Setup) -> anyhow::Result<Delivery> {
         quota: args.store_quota.get(),
         install_timeout: args.install_timeout,
     };
-    Ok(hibernal_delivery::Delivery::start(settings, setup.config.clone())?)
+    Ok(hibernal_delivery::Delivery::start(settings, setup.config.clone(), Some(setup.nodes.clone()))?)
 }
 
 fn web_url(text: &str) -> Result<Url, &'static str> {

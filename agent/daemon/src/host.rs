@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use hibernal_cluster::Nodes;
 use hibernal_gateway::Upstream;
 use hibernal_sandbox::Runtime;
 use hibernal_scheduler::Disk;
@@ -13,7 +14,9 @@ use tokio::sync::Semaphore;
 
 use crate::clock::Clock;
 use crate::governor::Governor;
+use crate::network::Networks;
 use crate::operator::Registry;
+use crate::placement::Placements;
 use crate::programs::Programs;
 use crate::report::Reports;
 use crate::source::Sources;
@@ -27,6 +30,7 @@ pub struct Setup {
     pub config: kube::Config,
     pub client: kube::Client,
     pub runtime: Arc<Runtime>,
+    pub nodes: Arc<Nodes>,
 }
 
 pub struct Host {
@@ -36,7 +40,10 @@ pub struct Host {
     pub programs: Programs,
     pub store: Store,
     pub governor: Governor,
+    /// The operators that this node runs.
+    pub networks: Networks,
     pub operators: Registry,
+    pub placements: Placements,
     pub reports: Reports,
     pub trimmer: Trimmer,
     /// Runs the gateways and everything else that must stay prompt whatever guests do.

@@ -77,6 +77,14 @@ impl Log {
         }
     }
 
+    /// Adds a line of the daemon's own, without breaking one that the guest has begun.
+    pub fn remark(&self, text: &str) {
+        let mut state = self.state.lock();
+        let begun = std::mem::replace(&mut state.unfinished, format!("(hibernald: {text})").into_bytes());
+        self.finish_line(&mut state);
+        state.unfinished = begun;
+    }
+
     /// Ends the line that a guest left open.
     pub fn flush(&self) {
         let mut state = self.state.lock();

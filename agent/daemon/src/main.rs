@@ -14,8 +14,11 @@ mod log;
 mod manage;
 mod memory;
 mod metrics;
+mod network;
+mod nodes;
 mod operator;
 mod options;
+mod placement;
 mod programs;
 mod report;
 mod running;
@@ -23,6 +26,7 @@ mod serve;
 mod source;
 mod systemd;
 mod trim;
+mod update;
 
 use std::process::ExitCode;
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use hibernal_api::manage::InstanceStatus;
 use hibernal_manage::{Config, Instance, LogLine, Operators, Server};
 
 use crate::delivery::Delivery;
@@ -19,32 +20,22 @@ use crate::operator::Operator;
 pub struct ManageArgs {
     /// Serve the API behind the hibernal CLI here, to the API server only; 0.0.0.0 follows the node's address
     #[arg(long, value_name = "IP:PORT")]
-    manage_addr: Option<SocketAddr>,
+    pub manage_addr: Option<SocketAddr>,
     /// How often that API checks its registration, the node's address and the API server's authority
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = crate::options::duration)]
     manage_resync: Duration,
 }
 
-/// The management API, if it is on.
-pub struct Manage(Option<Server>);
-
-pub async fn start(args: &ManageArgs, host: &Arc<Host>, delivery: &Delivery) -> anyhow::Result<Manage> {
-    let (client, node) = (host.setup.client.clone(), host.setup.node_name.clone());
-    let Some(address) = args.manage_addr else {
-        tokio::spawn(hibernal_manage::withdraw_leftovers(client, node));
-        return Ok(Manage(None));
-    };
-    let config = Config { address, node, resync: args.manage_resync };
-    let server = Server::start(config, client, host.clone(), delivery.clone()).await;
-    Ok(Manage(Some(server.context("cannot use --manage-addr")?)))
+impl ManageArgs {
+    pub fn is_on(&self) -> bool {
+        self.manage_addr.is_some()
+    }
 }
 
-impl Manage {
-    pub async fn stop(self) {
-        if let Some(server) = self.0 {
-            server.stop().await;
-        }
-    }
+pub async fn start(args: &ManageArgs, host: &Arc<Host>, delivery: &Delivery) -> anyhow::Result<Server> {
+    let config = Config { address: args.manage_addr, resync: args.manage_resync };
+    let (client, nodes) = (host.setup.client.clone(), host.setup.nodes.clone());
+    Server::start(config, client, host.clone(), delivery.clone(), nodes).await.context("cannot use --manage-addr")
 }
 
 impl Operators for Host {
@@ -54,9 +45,13 @@ impl Operators for Host {
         let instance = |operator: Arc<Operator>| Instance {
             namespace: operator.namespace.clone(),
             name: operator.name.clone(),
-            status: operator.snapshot(now),
+            status: InstanceStatus { node: self.setup.node_name.clone(), ..operator.snapshot(now) },
         };
         self.operators.all().into_iter().filter(wanted).map(instance).collect()
+    }
+
+    fn node_of(&self, namespace: &str, name: &str) -> Option<String> {
+        self.placements.node_of(&format!("{namespace}/{name}"))
     }
 
     fn log(

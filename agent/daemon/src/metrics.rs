@@ -73,6 +73,12 @@ impl Collector for Figures {
         each(to, all, ("hibernal_operator_cpu_seconds", "CPU time spent in the guest."), |operator| {
             ConstCounter::new(operator.counters.cpu_nanos.load(Relaxed) as f64 / 1e9)
         })?;
+        each(to, all, ("hibernal_egress_denials", "Lookups and connections that were denied."), |operator| {
+            ConstCounter::new(operator.counters.egress_denials.load(Relaxed))
+        })?;
+        each(to, all, ("hibernal_listen_refusals", "Connections that the operator could not be given."), |operator| {
+            ConstCounter::new(operator.counters.refused_connections.load(Relaxed))
+        })?;
 
         let store = self.0.store.stats();
         let written = ConstCounter::new(store.written_bytes);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hibernal_api::manage::InstanceStatus;
-use hibernal_api::{RESTARTED_AT, WasmOperator, WasmOperatorSpec};
+use hibernal_api::{RESTARTED_AT, WasmOperator, WasmOperatorSpec, WasmOperatorStatus};
 use hibernal_scheduler::Time;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use crate::log::Log;
 use crate::report::Report;
 use crate::running::Running;
+use crate::source::Wanter;
 
 /// An operator's life.
 ///
@@ -59,10 +60,11 @@ impl Desired {
         (self.generation, &self.restarted_at) != (other.generation, &other.restarted_at)
     }
 
-    /// Whether a guest that was started for `other` can go on. Priority, idle policy and CPU limit change in place.
+    /// Whether a guest that was started for `other` can go on. Its tuning and its selector change in place.
     pub fn continues(&self, other: &Self) -> bool {
         let mut adjusted = other.spec.clone();
         adjusted.priority = self.spec.priority;
+        adjusted.node_selector = self.spec.node_selector.clone();
         adjusted.idle = self.spec.idle.clone();
         adjusted.resources.limits.cpu = self.spec.resources.limits.cpu.clone();
         adjusted == self.spec && self.restarted_at == other.restarted_at
@@ -76,13 +78,15 @@ pub struct Counters {
     pub swap_outs: AtomicU64,
     pub swap_failures: AtomicU64,
     pub cpu_nanos: AtomicU64,
+    pub egress_denials: AtomicU64,
+    pub refused_connections: AtomicU64,
 }
 
 pub struct Operator {
     pub namespace: String,
     pub name: String,
     pub uid: String,
-    /// `None` once the resource is gone.
+    /// `None` once the resource is gone, or this node no longer runs it.
     pub desired: watch::Sender<Option<Arc<Desired>>>,
     pub phase: Mutex<Phase>,
     /// The guest, while there is one.
@@ -93,16 +97,20 @@ pub struct Operator {
 }
 
 impl Operator {
-    pub fn new(mut resource: WasmOperator) -> Self {
-        let namespace = resource.metadata.namespace.take().unwrap_or_default();
-        let name = resource.metadata.name.take().unwrap_or_default();
+    pub fn new(
+        namespace: String,
+        name: String,
+        uid: String,
+        status: WasmOperatorStatus,
+        desired: Arc<Desired>,
+    ) -> Self {
         Self {
             log: Log::new(format!("{namespace}/{name}")),
             namespace,
             name,
-            uid: resource.metadata.uid.take().unwrap_or_default(),
-            report: Mutex::new(Report::new(resource.status.take())),
-            desired: watch::Sender::new(Some(Arc::new(Desired::of(resource)))),
+            uid,
+            report: Mutex::new(Report::new(status)),
+            desired: watch::Sender::new(Some(desired)),
             phase: Mutex::new(Phase::Starting),
             running: Mutex::default(),
             counters: Counters::default(),
@@ -112,6 +120,10 @@ impl Operator {
     /// `namespace/name`.
     pub fn key(&self) -> &str {
         self.log.label()
+    }
+
+    pub fn as_wanter(&self) -> Wanter<'_> {
+        Wanter { namespace: &self.namespace, name: &self.name, uid: &self.uid }
     }
 
     pub fn phase(&self) -> Phase {
@@ -141,13 +153,17 @@ impl Operator {
     }
 }
 
-/// Every operator, by `namespace/name`.
+/// The operators that this node runs, by `namespace/name`.
 #[derive(Default)]
 pub struct Registry(RwLock<BTreeMap<String, Arc<Operator>>>);
 
 impl Registry {
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<Operator>> {
-        self.0.read().get(&format!("{namespace}/{name}")).cloned()
+        self.by_key(&format!("{namespace}/{name}"))
+    }
+
+    pub fn by_key(&self, key: &str) -> Option<Arc<Operator>> {
+        self.0.read().get(key).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<Operator>> {

@@ -84,6 +84,8 @@ pub struct Options {
     pub manage: crate::manage::ManageArgs,
     #[command(flatten)]
     pub nodes: crate::nodes::NodesArgs,
+    #[command(flatten)]
+    pub network: crate::network::NetworkArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta, Time};
 use kube::api::{Api, Patch, PatchParams, PostParams};
 use kube::{Client, Resource};
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::failure::Failure;
@@ -40,8 +41,9 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(status: Option<WasmOperatorStatus>) -> Self {
-        Self { status: status.unwrap_or_default(), warning: false, unsent: false, eventful: false, queued: false }
+    /// `status` holds this node's claim.
+    pub fn new(status: WasmOperatorStatus) -> Self {
+        Self { status, warning: false, unsent: false, eventful: false, queued: false }
     }
 
     /// The condition's message, and the restarts.
@@ -64,7 +66,7 @@ impl Report {
     }
 
     /// Returns the new condition, if it says something new.
-    fn set(&mut self, node: &str, generation: Option<i64>, readiness: Readiness) -> Option<&Condition> {
+    fn set(&mut self, generation: Option<i64>, readiness: Readiness) -> Option<&Condition> {
         self.warning = matches!(readiness, Readiness::Failed(_));
         let (status, Failure { reason, message }) = match readiness {
             Readiness::Ready => ("True", Failure { reason: "Running", message: "the operator is running".into() }),
@@ -81,23 +83,22 @@ impl Report {
             last_transition_time: since.unwrap_or_else(|| Time(jiff::Timestamp::now())),
         };
         let news = old.is_none_or(|old| (&old.reason, &old.message) != (&new.reason, &new.message));
-        self.unsent |= old != Some(&new) || self.status.node.as_deref() != Some(node);
+        self.unsent |= old != Some(&new);
         self.eventful |= news;
-        (self.status.conditions, self.status.node) = (vec![new], Some(node.into()));
+        self.status.conditions = vec![new];
         self.status.ready().filter(|_| news)
     }
 }
 
 /// The queue of operators whose status is to be written.
 pub struct Reports {
-    node: String,
     queue: mpsc::UnboundedSender<Arc<Operator>>,
 }
 
 impl Reports {
-    pub fn start(client: Client, node: String) -> Self {
+    pub fn start(client: Client) -> Self {
         let (queue, mut waiting) = mpsc::unbounded_channel();
-        let reports = Self { node, queue: queue.clone() };
+        let reports = Self { queue: queue.clone() };
         let waiting = futures::stream::poll_fn(move |cx| waiting.poll_recv(cx));
         tokio::spawn(
             waiting.for_each_concurrent(WRITERS, move |operator| write(client.clone(), operator, queue.clone())),
@@ -109,7 +110,7 @@ impl Reports {
     pub fn send(&self, operator: &Arc<Operator>, generation: Option<i64>, readiness: Readiness) {
         let failed = matches!(readiness, Readiness::Failed(_));
         let mut report = operator.report.lock();
-        match report.set(&self.node, generation, readiness) {
+        match report.set(generation, readiness) {
             Some(new) if failed => tracing::warn!("{}: {}: {}", operator.key(), new.reason, new.message),
             Some(new) => tracing::info!("{}: {}", operator.key(), new.message),
             None => {}
@@ -120,6 +121,16 @@ impl Reports {
     }
 }
 
+/// Sets the fields that are the running node's. It fails on a later resource of the same name, and once the operator
+/// is another node's.
+fn patch_for(operator: &Operator, status: &WasmOperatorStatus) -> Value {
+    let own = [("/metadata/uid", json!(operator.uid)), ("/status/lease", json!(status.lease))];
+    let tests = own.map(|(path, value)| json!({"op": "test", "path": path, "value": value}));
+    let fields = json!(WasmOperatorStatus { node: None, lease: None, nominated_node: None, ..status.clone() });
+    let set = |(name, value)| json!({"op": "add", "path": format!("/status/{name}"), "value": value});
+    tests.into_iter().chain(fields.as_object().into_iter().flatten().map(set)).collect()
+}
+
 /// Writes the operator's newest status, and queues it again if that failed or is already out of date.
 async fn write(client: Client, operator: Arc<Operator>, queue: mpsc::UnboundedSender<Arc<Operator>>) {
     let (status, event) = {
@@ -128,13 +139,13 @@ async fn write(client: Client, operator: Arc<Operator>, queue: mpsc::UnboundedSe
         (report.status.clone(), std::mem::take(&mut report.eventful).then_some(report.warning))
     };
     let api = Api::<WasmOperator>::namespaced(client.clone(), &operator.namespace);
-    // The uid keeps this from a later resource of the same name.
-    let patch = Patch::Merge(serde_json::json!({ "metadata": { "uid": operator.uid }, "status": status }));
+    let patch = Patch::<()>::Json(serde_json::from_value(patch_for(&operator, &status)).expect("it is a JSON patch"));
     let written =
         tokio::time::timeout(TIMEOUT, api.patch_status(&operator.name, &PatchParams::default(), &patch)).await;
     if let Ok(Ok(_)) = written {
-        if let Some(event) =
-            event.zip(status.ready()).map(|(warning, ready)| event_for(&operator, &status, ready, warning))
+        if let Some(event) = event
+            .zip(status.ready())
+            .map(|(warning, ready)| self::event(&operator, status.node.clone(), warning, &ready.reason, &ready.message))
         {
             // An Event is a courtesy. The status has the same news.
             let events = Api::<Event>::namespaced(client, &operator.namespace);
@@ -155,7 +166,8 @@ async fn write(client: Client, operator: Arc<Operator>, queue: mpsc::UnboundedSe
     }
 }
 
-fn event_for(operator: &Operator, status: &WasmOperatorStatus, ready: &Condition, warning: bool) -> Event {
+/// An Event about `operator`.
+pub fn event(operator: &Operator, node: Option<String>, warning: bool, reason: &str, message: &str) -> Event {
     let now = Some(Time(jiff::Timestamp::now()));
     let stem = operator.name[..operator.name.len().min(200)].trim_end_matches(['.', '-']);
     Event {
@@ -169,9 +181,9 @@ fn event_for(operator: &Operator, status: &WasmOperatorStatus, ready: &Condition
             ..ObjectReference::default()
         },
         type_: Some(if warning { "Warning" } else { "Normal" }.into()),
-        reason: Some(ready.reason.clone()),
-        message: Some(ready.message.clone()),
-        source: Some(EventSource { component: Some("hibernald".into()), host: status.node.clone() }),
+        reason: Some(reason.into()),
+        message: Some(message.into()),
+        source: Some(EventSource { component: Some("hibernald".into()), host: node }),
         count: Some(1),
         first_timestamp: now.clone(),
         last_timestamp: now,
@@ -185,15 +197,15 @@ mod tests {
 
     #[test]
     fn a_status_that_says_the_same_is_not_written_again() {
-        let mut first = Report::new(None);
-        assert!(first.set("node", Some(1), Readiness::Ready).is_some());
+        let mut first = Report::new(WasmOperatorStatus::default());
+        assert!(first.set(Some(1), Readiness::Ready).is_some());
         assert!(first.unsent && first.eventful);
 
-        let mut after_restart = Report::new(Some(first.status));
-        after_restart.set("node", Some(1), Readiness::Ready);
+        let mut after_restart = Report::new(first.status);
+        after_restart.set(Some(1), Readiness::Ready);
         assert!(!after_restart.unsent && !after_restart.eventful);
 
-        after_restart.set("node", Some(2), Readiness::Ready);
+        after_restart.set(Some(2), Readiness::Ready);
         assert!(after_restart.unsent && !after_restart.eventful);
     }
 }

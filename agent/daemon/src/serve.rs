@@ -21,6 +21,7 @@ use crate::clock::Clock;
 use crate::compiler::Compiler;
 use crate::governor::{self, Governor};
 use crate::host::{Host, Setup};
+use crate::network::Networks;
 use crate::options::{DiskClass, Options, Required};
 use crate::programs::{self, Programs};
 use crate::report::Reports;
@@ -117,6 +118,7 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
         programs: Programs::new(setup.runtime.clone(), compiler, store.clone(), options.code_dir.clone()),
         store,
         governor: Governor::new(clock, options.memory_budget.map(NonZeroU64::get)),
+        networks: Networks::new(&options),
         operators: Default::default(),
         placements: Default::default(),
         reports: Reports::start(setup.client.clone()),

@@ -9,12 +9,20 @@ use url::Url;
 use crate::compiler::failure_of;
 use crate::delivery::Delivery;
 use crate::failure::Failure;
-use crate::operator::{Desired, Operator};
+use crate::operator::Desired;
 
 /// A module whose digest has been checked.
 pub struct Module {
     pub path: PathBuf,
     pub digest: ModuleDigest,
+}
+
+/// The operator that a module is for, on whichever node it runs.
+#[derive(Clone, Copy)]
+pub struct Wanter<'a> {
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub uid: &'a str,
 }
 
 /// The places that modules may come from.
@@ -29,7 +37,7 @@ impl Sources {
     }
 
     /// Finds an operator's module, and downloads it if need be.
-    pub async fn resolve(&self, operator: &Operator, desired: &Desired) -> Result<Module, Failure> {
+    pub async fn resolve(&self, operator: Wanter<'_>, desired: &Desired) -> Result<Module, Failure> {
         self.delivery.unmixed().await;
         let source = &desired.spec.module;
         let expected = source.digest.as_deref().map(str::parse).transpose().map_err(Failure::invalid_spec)?;
@@ -45,7 +53,7 @@ impl Sources {
             return Ok(module);
         }
         let revision = format!("{} {}", operator.uid, desired.restarted_at.as_deref().unwrap_or_default());
-        let asker = Asker { namespace: &operator.namespace, name: &operator.name, revision: &revision };
+        let asker = Asker { namespace: operator.namespace, name: operator.name, revision: &revision };
         let found = Box::pin(self.delivery.module(source, asker)).await;
         let (path, digest) = found.map_err(|error| Failure::new(reason(&error), error))?;
         Ok(Module { path, digest: digest.to_string().parse().map_err(Failure::internal)? })

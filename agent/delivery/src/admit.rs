@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hibernal_bundle::{Contents, Error as BundleError, Index, Manifest, Member, limits};
+use hibernal_bundle::{Blob, Contents, Error as BundleError, Index, Manifest, Member, limits};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Cluster, Snapshot, in_order, reference};
@@ -48,7 +48,10 @@ impl Delivery {
             Err(error) => return refuse(error, None),
         };
         let index = bundle.index.clone();
-        let claim = self.claims.wait_for(&index.name).await;
+        let claim = match self.wait_for_claim(&index.name).await {
+            Ok(claim) => claim,
+            Err(error) => return refuse(error, Some(&index)),
+        };
         match self.admit(path, bundle, route, retry).await {
             Ok(Some(record)) => self.run(claim, record).await,
             Ok(None) => self.unchanged(&index),
@@ -78,7 +81,7 @@ impl Delivery {
         if self.claims.renew_push(&index.name, &caller, &release_of(&bundle)) {
             return Ok(begun);
         }
-        let claim = self.claims.take(&index.name)?;
+        let claim = self.claim(&index.name).await?;
         match self.admit(path, bundle, Route::Push(caller), Retry::Yes).await? {
             Some(record) => self.spawn(claim, record),
             None => begun.already_installed = self.unchanged(&index).ok,
@@ -89,7 +92,7 @@ impl Delivery {
     /// Begins to go back to version `to`, or to the version before the installed one, with the rights of `caller`.
     /// Returns the version that it is going to; [`Self::bundle`] tells how that ends.
     pub async fn rollback(self: &Arc<Self>, name: &str, to: Option<u64>, caller: Caller) -> Result<u64, Error> {
-        let claim = self.claims.take(name)?;
+        let claim = self.claim(name).await?;
         let mut record = self.ledger.load(name).await?;
         record.current.as_ref().ok_or_else(|| Error::NotInstalled(name.to_owned()))?;
         let Some(release) = record.earlier.iter().find(|earlier| to.is_none_or(|to| to == earlier.version)).cloned()
@@ -100,7 +103,7 @@ impl Delivery {
             )));
         };
         let manifests = self.ledger.manifests(name, &release).await?;
-        self.require_modules(&manifests, &[])?;
+        self.require_modules(&manifests, &[]).await?;
         let (route, version) = (Route::Rollback(caller), release.version);
         let step = self.plan(name, &record, &manifests, version, &route).await?;
         record.pending = Some(Pending { route, release, step, interruptions: 0 });
@@ -110,7 +113,7 @@ impl Delivery {
 
     /// Deletes a bundle's objects with the rights of `caller`, and returns when that is done.
     pub async fn remove(self: &Arc<Self>, name: &str, caller: Caller) -> Result<(), Error> {
-        let claim = self.claims.take(name)?;
+        let claim = self.claim(name).await?;
         let mut record = self.ledger.load(name).await?;
         let release = record.current.clone().ok_or_else(|| Error::NotInstalled(name.to_owned()))?;
         let route = Route::Removal(caller);
@@ -160,7 +163,7 @@ impl Delivery {
             return Err(Error::Invalid(failed.reason.clone()));
         }
         let _pin = self.space.pin(release.modules.iter().copied());
-        self.require_modules(&bundle.manifests, &bundle.index.modules)?;
+        self.require_modules(&bundle.manifests, &bundle.index.modules).await?;
 
         // A cluster that was restored from a backup may lack what the record says that it has.
         let in_place = || async {
@@ -169,6 +172,7 @@ impl Delivery {
         };
         if record.has(&release) && self.identities.persevere(ATTEMPTS, in_place).await? {
             self.import(path, &bundle.index).await?;
+            self.share().await;
             return Ok(None);
         }
 
@@ -180,11 +184,13 @@ impl Delivery {
         Ok(Some(record))
     }
 
-    fn require_modules(&self, manifests: &[Manifest], bundled: &[hibernal_bundle::Blob]) -> Result<(), Error> {
+    async fn require_modules(self: &Arc<Self>, manifests: &[Manifest], bundled: &[Blob]) -> Result<(), Error> {
         for manifest in manifests {
             let missing =
                 |module: &_| bundled.iter().all(|blob| blob.digest != *module) && !self.store.contains(*module);
-            if let Some(module) = manifest.stored_module()?.filter(missing) {
+            if let Some(module) = manifest.stored_module()?.filter(missing)
+                && !self.has_or_copies(module).await
+            {
                 return Err(Error::MissingModule(module));
             }
         }
@@ -230,24 +236,30 @@ impl Delivery {
         Ok(Step::Apply { before: self.identities.persevere(ATTEMPTS, rehearse).await?, dropped })
     }
 
-    /// Stores the bundle's modules, and its code for this engine, unless the store has them undamaged.
+    /// Stores the bundle's modules and code, unless the store has them undamaged. An OS update needs the code for
+    /// this processor's next engine, and other nodes may have other processors.
     async fn import(self: &Arc<Self>, path: &Path, index: &Index) -> Result<(), Error> {
-        let runs_here =
-            |member: &Member| !matches!(member, Member::Code(code) if code.engine != self.settings.engine_id);
-        let (store, mut wanted) = (self.store.clone(), index.members().filter(runs_here).collect::<Vec<_>>());
-        if !index.code.is_empty() && !wanted.iter().any(|member| matches!(member, Member::Code(_))) {
+        let alone = self.company().is_none();
+        let useful = |member: &Member| !matches!(member, Member::Code(code) if alone && !self.suits_processor(code));
+        let (store, mut wanted) = (self.store.clone(), index.members().filter(useful).collect::<Vec<_>>());
+        if !index.code.is_empty() && index.code.iter().all(|code| code.engine != self.settings.engine_id) {
             let engine = &self.settings.engine_id;
             tracing::warn!("bundle {} has no code for this engine, {engine}, so the device compiles it", index.name);
         }
         wanted = blocking(move || wanted.into_iter().filter(|member| store.lacks(member)).collect()).await;
-        if wanted.is_empty() {
-            return Ok(());
+        if !wanted.is_empty() {
+            let _room = self.reserve(wanted.iter().map(|member| member.blob().size).sum()).await?;
+            let (this, path): (_, PathBuf) = (self.clone(), path.to_owned());
+            let imported = blocking(move || this.store.import(open(&path)?, &this.settings.trust, &wanted)).await?;
+            if imported.index != *index {
+                return Err(Error::Invalid("the bundle was replaced while it was being installed".into()));
+            }
         }
-        let _room = self.reserve(wanted.iter().map(|member| member.blob().size).sum()).await?;
-        let (this, path): (_, PathBuf) = (self.clone(), path.to_owned());
-        let imported = blocking(move || this.store.import(open(&path)?, &this.settings.trust, &wanted)).await?;
-        if imported.index != *index {
-            return Err(Error::Invalid("the bundle was replaced while it was being installed".into()));
+        let (this, path) = (self.clone(), path.to_owned());
+        if !index.code.is_empty()
+            && let Err(error) = blocking(move || this.keep_proof(&path)).await
+        {
+            tracing::warn!("other nodes will have to compile the modules of bundle {}: {error}", index.name);
         }
         Ok(())
     }

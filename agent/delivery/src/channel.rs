@@ -1,12 +1,14 @@
-//! A channel: a folder on any web server, which devices poll for new bundles.
+//! A channel: a folder on any web server, which devices poll for new bundles and OS updates.
 //!
 //! The list is not signed, and need not be. It only says what to download; each bundle is verified as any other.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_bundle::{Digest, limits};
+use hibernal_bundle::{Blob, Digest, limits};
+use hibernal_errand::os::LARGEST_UPDATE;
 use http::header::CACHE_CONTROL;
 use http::{HeaderMap, HeaderValue};
 use serde::{Deserialize, Serialize};
@@ -14,7 +16,9 @@ use tokio::time::{Instant, sleep};
 use url::Url;
 
 use crate::admit::Retry;
+use crate::download::Turn;
 use crate::ledger::Route;
+use crate::systems::{self, SystemOffer};
 use crate::web::{document, refused, shown};
 use crate::{Delivery, Error, Outcome, backoff, jitter};
 
@@ -30,6 +34,9 @@ pub struct Channel {
     format: u32,
     /// The newest version of each bundle, in the order in which they are installed.
     pub bundles: Vec<Offer>,
+    /// The newest OS update of each board and Kubernetes minor version.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub systems: Vec<SystemOffer>,
 }
 
 /// One bundle in a channel.
@@ -49,7 +56,7 @@ pub struct Offer {
 
 impl Default for Channel {
     fn default() -> Self {
-        Self { format: FORMAT, bundles: Vec::new() }
+        Self { format: FORMAT, bundles: Vec::new(), systems: Vec::new() }
     }
 }
 
@@ -107,6 +114,13 @@ impl Delivery {
                 result = result.and(self.take_offer(url, offer, tried).await);
             }
         }
+        // After the bundles, which may bring the code that the new system needs.
+        let report = self.os_report().ok();
+        if let Some(offer) = report.and_then(|report| systems::choose(&channel.systems, &report))
+            && !tried.contains_key(&offer.digest)
+        {
+            result = result.and(self.take_system(url, offer, tried).await);
+        }
         result
     }
 
@@ -121,20 +135,50 @@ impl Delivery {
         if failed || record.pending.is_some() || Some(offer.version) <= record.highest {
             return Ok(());
         }
-        let url = list.join(&offer.url).ok().filter(|url| url.scheme() == "https" || url.scheme() == list.scheme());
-        let url = url.ok_or_else(|| refused(list, format!("{:?} is not a bundle's URL", offer.url)))?;
-        hibernal_bundle::Error::check_size(shown(&url), offer.size, limits::BUNDLE)?;
+        let (blob, link) = (Blob { digest: offer.digest, size: offer.size }, &offer.url);
+        let (file, label, _turn) = self.fetch_offer(list, link, blob, limits::BUNDLE, tried).await?;
+        self.install(&file, &label, Route::Channel, Retry::No).await;
+        done_with(&file, blob.digest, tried).await
+    }
 
-        let turn = self.turn(offer.digest).await;
-        let file = self.download(&turn, &url, &HeaderMap::new(), offer.size).await.inspect_err(|error| {
+    async fn take_system(
+        self: &Arc<Self>,
+        list: &Url,
+        offer: &SystemOffer,
+        tried: &mut HashMap<Digest, Instant>,
+    ) -> Result<(), Error> {
+        let (blob, _arrival) = (Blob { digest: offer.digest, size: offer.size }, self.system_arriving());
+        let (file, _, _turn) = self.fetch_offer(list, &offer.url, blob, LARGEST_UPDATE, tried).await?;
+        self.install_system(&file, false, false).await;
+        done_with(&file, blob.digest, tried).await
+    }
+
+    /// Downloads what the list links to. Gives the file, the URL to show for it, and what keeps it from collection.
+    async fn fetch_offer(
+        self: &Arc<Self>,
+        list: &Url,
+        link: &str,
+        blob: Blob,
+        limit: u64,
+        tried: &mut HashMap<Digest, Instant>,
+    ) -> Result<(PathBuf, String, Turn), Error> {
+        let url = list.join(link).ok().filter(|url| url.scheme() == "https" || url.scheme() == list.scheme());
+        let url = url.ok_or_else(|| refused(list, format!("{link:?} is not a bundle's URL")))?;
+        hibernal_bundle::Error::check_size(shown(&url), blob.size, limit)?;
+
+        let turn = self.turn(blob.digest).await;
+        let file = self.download(&turn, &url, &HeaderMap::new(), blob.size).await.inspect_err(|error| {
             if matches!(error, Error::WrongDigest { .. }) {
-                tried.insert(offer.digest, Instant::now());
+                tried.insert(blob.digest, Instant::now());
             }
         })?;
-        self.install(&file, &shown(&url), Route::Channel, Retry::No).await;
-        tried.insert(offer.digest, Instant::now());
-        Ok(tokio::fs::remove_file(&file).await.map_err(hibernal_bundle::Error::file("remove", &file))?)
+        Ok((file, shown(&url), turn))
     }
+}
+
+async fn done_with(file: &Path, digest: Digest, tried: &mut HashMap<Digest, Instant>) -> Result<(), Error> {
+    tried.insert(digest, Instant::now());
+    Ok(tokio::fs::remove_file(file).await.map_err(hibernal_bundle::Error::file("remove", file))?)
 }
 
 #[cfg(test)]

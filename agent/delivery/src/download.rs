@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use hibernal_api::root_cause;
 use hibernal_bundle::{Digest, Error as FileError, Stored};
 use http::header::{CONTENT_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue, StatusCode};
@@ -17,7 +18,6 @@ use tokio::sync::{OwnedMutexGuard, Semaphore};
 use tokio::time::sleep;
 use url::Url;
 
-use crate::error::root_cause;
 use crate::quota::Pin;
 use crate::web::{refused, shown, successful, unreachable};
 use crate::{Delivery, Error, backoff, blocking};

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 
+use hibernal_api::root_cause;
 use hibernal_bundle::Digest;
 
 /// A refusal or a failure. Its text is the whole cause.
@@ -21,6 +22,9 @@ pub enum Error {
         /// The server's or the connection's explanation.
         message: String,
     },
+    /// Another node could not be asked, or broke off.
+    #[error(transparent)]
+    Peer(#[from] hibernal_cluster::PeerError),
     /// A manifest's kind is not served.
     #[error("{0}: the cluster does not serve this kind and version; correct it, or bundle its definition")]
     UnknownKind(String),
@@ -123,9 +127,4 @@ impl Error {
     pub fn api_code(&self) -> Option<u16> {
         if let Self::Api { code, .. } = self { *code } else { None }
     }
-}
-
-/// The innermost error's text. The layers around it only name libraries.
-pub(crate) fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }

@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use crate::{Error, backoff};
 
-pub(crate) const NAMESPACE: &str = "hibernal-system";
+pub(crate) const NAMESPACE: &str = hibernal_cluster::NAMESPACE;
 const INSTALLER: &str = "hibernal-installer";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
 

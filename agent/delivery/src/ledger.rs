@@ -5,10 +5,11 @@
 //! <data-dir>/bundles/<name>/<content id>.json   the manifests of a release that the record names
 //! ```
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hibernal_bundle::{Digest, Error as FileError, Manifest, check_name, write_atomically};
 use serde::de::DeserializeOwned;
@@ -80,10 +81,30 @@ pub(crate) struct Failure {
     pub(crate) reason: String,
 }
 
+/// Orders the copies of a record on several nodes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Revision {
+    /// Goes up when another node writes, so that a node which was cut off cannot outdo the one that took over.
+    turn: u64,
+    step: u64,
+    node: String,
+}
+
+impl Revision {
+    fn next(self, node: &str) -> Self {
+        match self.node == node {
+            true => Self { step: self.step.saturating_add(1), ..self },
+            false => Self { turn: self.turn.saturating_add(1), step: 0, node: node.to_owned() },
+        }
+    }
+}
+
 /// All that a device knows about one bundle name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Record {
     format: u32,
+    #[serde(default)]
+    revision: Revision,
     pub(crate) current: Option<Release>,
     /// Newest first.
     pub(crate) earlier: Vec<Release>,
@@ -142,15 +163,23 @@ impl Record {
 
 /// The records on disk.
 #[derive(Clone)]
-pub(crate) struct Ledger(PathBuf);
+pub(crate) struct Ledger {
+    folder: PathBuf,
+    node: String,
+    writing: Arc<tokio::sync::Mutex<()>>,
+}
 
 impl Ledger {
     pub(crate) fn new(data_dir: &Path) -> Self {
-        Self(data_dir.join("bundles"))
+        Self { folder: data_dir.join("bundles"), node: String::new(), writing: Arc::default() }
+    }
+
+    pub(crate) fn kept_by(self, node: &str) -> Self {
+        Self { node: node.to_owned(), ..self }
     }
 
     pub(crate) fn names(&self) -> Vec<String> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
         names.filter(|name| check_name(name).is_ok()).collect::<BTreeSet<_>>().into_iter().collect()
     }
@@ -175,12 +204,46 @@ impl Ledger {
         blocking(move || this.read(&name)).await
     }
 
-    /// Replaces the record, and then deletes the manifests that it no longer names.
+    /// The revision of the record, if there is one that can be read.
+    pub(crate) fn revision(&self, name: &str) -> Option<Revision> {
+        self.read(name).ok().filter(|record| record.format == FORMAT).map(|record| record.revision)
+    }
+
+    /// Replaces the record with its next revision.
     pub(crate) async fn save(&self, name: &str, record: &Record) -> Result<(), Error> {
+        let _turn = self.writing.lock().await;
+        let revision = self.revision(name).unwrap_or_default().next(&self.node);
+        self.replace(name, &Record { format: FORMAT, revision, ..record.clone() }).await
+    }
+
+    /// Replaces the record with another node's, if that is newer. `manifests` are its releases', by their content.
+    pub(crate) async fn adopt(
+        &self,
+        name: &str,
+        record: &Record,
+        manifests: &BTreeMap<Digest, Vec<Manifest>>,
+    ) -> Result<(), Error> {
+        check_name(name)?;
+        let _turn = self.writing.lock().await;
+        if record.format != FORMAT {
+            return Err(Error::Invalid(format!("a later hibernald keeps the record of {name}; update this node")));
+        }
+        if self.revision(name).as_ref() >= Some(&record.revision) {
+            return Ok(());
+        }
+        for release in record.releases().filter(|release| !self.manifests_path(name, release).exists()) {
+            let lacking = || Error::Invalid(format!("version {} of {name} came without manifests", release.version));
+            self.save_manifests(name, release, manifests.get(&release.content).ok_or_else(lacking)?).await?;
+        }
+        self.replace(name, record).await
+    }
+
+    /// Writes the record, and then deletes the manifests that it no longer names.
+    async fn replace(&self, name: &str, record: &Record) -> Result<(), Error> {
         let mut keep: Vec<_> = record.releases().map(|release| self.manifests_path(name, release)).collect();
-        let folder = self.0.join(name);
+        let folder = self.folder.join(name);
         keep.push(folder.join(RECORD));
-        write_json(folder.join(RECORD), &Record { format: FORMAT, ..record.clone() }).await?;
+        write_json(folder.join(RECORD), record).await?;
         blocking(move || {
             let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
             files.filter(|path| !keep.contains(path)).for_each(|path| drop(fs::remove_file(path)));
@@ -190,11 +253,11 @@ impl Ledger {
     }
 
     pub(crate) fn record_path(&self, name: &str) -> PathBuf {
-        self.0.join(name).join(RECORD)
+        self.folder.join(name).join(RECORD)
     }
 
     pub(crate) fn manifests_path(&self, name: &str, release: &Release) -> PathBuf {
-        self.0.join(name).join(format!("{}.json", release.content.hex()))
+        self.folder.join(name).join(format!("{}.json", release.content.hex()))
     }
 
     pub(crate) async fn manifests(&self, name: &str, release: &Release) -> Result<Vec<Manifest>, Error> {
@@ -313,6 +376,23 @@ mod tests {
         assert_eq!(earlier(&[1, 2, 3, 4]), [3, 2]);
         assert_eq!(earlier(&[1, 2, 3, 3]), [2, 1]);
         assert_eq!(earlier(&[1, 2, 3, 2]), [1]);
+    }
+
+    #[tokio::test]
+    async fn the_node_that_took_over_outdoes_one_that_went_on_alone() {
+        let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [lost, heir] = [(0, "z"), (1, "a")].map(|(at, node)| Ledger::new(folders[at].path()).kept_by(node));
+        let manifests = (1..=3).map(|version| (release(version).content, Vec::new())).collect();
+        let copy = async |from: &Ledger, to: &Ledger| to.adopt("demo", &from.read("demo")?, &manifests).await;
+        lost.save("demo", &after(&[1])).await.unwrap();
+        copy(&lost, &heir).await.unwrap();
+        heir.save("demo", &after(&[1, 3])).await.unwrap();
+        for _ in 0..3 {
+            lost.save("demo", &after(&[1, 2])).await.unwrap();
+        }
+        copy(&lost, &heir).await.unwrap();
+        copy(&heir, &lost).await.unwrap();
+        assert_eq!([lost, heir].map(|ledger| ledger.read("demo").unwrap().current), [3, 3].map(|v| Some(release(v))));
     }
 
     #[tokio::test]

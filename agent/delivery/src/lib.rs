@@ -4,9 +4,9 @@
 //! use the caller's own client.
 
 mod admit;
+mod agreement;
 mod channel;
 mod cluster;
-mod destination;
 mod download;
 mod error;
 mod freeze;
@@ -18,7 +18,9 @@ mod oci;
 mod outcome;
 mod quota;
 mod ready;
+mod replicas;
 mod sideload;
+mod systems;
 mod transaction;
 mod web;
 
@@ -27,12 +29,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_bundle::{Store, Trust};
+use hibernal_cluster::Nodes;
 use ipnet::IpNet;
 use url::Url;
 
 pub use admit::Begun;
 pub use channel::{CHANNEL_FILE, Channel, Offer};
-pub use cluster::{apply, check};
+pub use cluster::{apply, apply_objects, check};
 pub use error::Error;
 pub use identity::Caller;
 pub use ledger::BundleStatus;
@@ -41,6 +44,8 @@ pub use oci::{WASM_LAYER, docker_login, parse_reference};
 pub use outcome::Outcome;
 pub use quota::{PREVIOUS_MODULE, Reservation};
 pub use ready::wait_ready;
+pub use systems::{Arrival, Intake, SystemOffer};
+pub use transaction::PUSH_LEASE;
 pub use web::install_tls_provider;
 
 /// How a device takes deliveries.
@@ -83,25 +88,34 @@ pub struct Delivery {
     web: web::Web,
     downloads: download::Downloads,
     events: outcome::Events,
+    nodes: Option<Arc<Nodes>>,
+    duds: replicas::Duds,
+    systems: systems::Systems,
 }
 
 impl Delivery {
     /// Opens the store, resumes interrupted installs, and starts the sideload folder and the channel if they are
-    /// set. `config` is the daemon's own; its API server need not be up yet.
-    pub fn start(settings: Settings, config: kube::Config) -> Result<Arc<Self>, Error> {
+    /// set. `config` is the daemon's own; its API server need not be up yet. Bundles and modules are shared with `nodes`.
+    pub fn start(settings: Settings, config: kube::Config, nodes: Option<Arc<Nodes>>) -> Result<Arc<Self>, Error> {
         let this = Arc::new(Self {
             store: Store::open(&settings.data_dir),
-            ledger: ledger::Ledger::new(&settings.data_dir),
+            ledger: ledger::Ledger::new(&settings.data_dir).kept_by(&settings.node_name),
             identities: identity::Identities::new(config),
             claims: Default::default(),
             space: Default::default(),
             web: web::Web::new(&settings)?,
             downloads: download::Downloads::new(&settings.data_dir),
             events: Default::default(),
+            nodes,
+            duds: Default::default(),
+            systems: Default::default(),
             settings,
         });
         drop(std::fs::remove_dir_all(freeze::scratch_folder(&this.settings.data_dir)));
         this.resume_all();
+        if let Some(nodes) = &this.nodes {
+            this.start_sharing(nodes);
+        }
         tokio::spawn(this.clone().mend_regularly());
         tokio::spawn(this.clone().collect_regularly());
         if let Some(folder) = &this.settings.sideload_dir {

@@ -59,7 +59,7 @@ impl Delivery {
         if !is_behind(&self.ledger.load(name).await?).await? {
             return Ok(());
         }
-        let _claim = self.claims.wait_for(name).await;
+        let _claim = self.wait_for_claim(name).await?;
         let record = self.ledger.load(name).await?;
         if is_behind(&record).await? {
             self.identities.persevere(ATTEMPTS, || self.catch_up(name, &record, record.serial, true)).await?;

@@ -4,9 +4,10 @@
 //! module, with or without a network.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures::future::join_all;
 use hibernal_api::{ModuleSource, WasmOperator};
 use hibernal_bundle::{Digest, limits, persist};
 use http::HeaderMap;
@@ -54,7 +55,7 @@ impl Delivery {
                 return Err(Error::Invalid("spec.module.digest is required, except with file:// and oci://".into()));
             }
             Some(digest) if url.is_empty() => {
-                self.has_module(digest).await.then_some(digest).ok_or(Error::MissingModule(digest))?
+                self.has_or_copies(digest).await.then_some(digest).ok_or(Error::MissingModule(digest))?
             }
             Some(digest) => {
                 let url = url.parse().map_err(|error| Error::Invalid(format!("spec.module.url: {error}")))?;
@@ -72,7 +73,7 @@ impl Delivery {
 
     async fn fetch(self: &Arc<Self>, module: Digest, url: &Url, headers: &HeaderMap) -> Result<Digest, Error> {
         let turn = self.turn(module).await;
-        if !self.has_module(module).await {
+        if !self.has_or_copies(module).await {
             let (file, path) =
                 (self.download(&turn, url, headers, limits::MODULE).await?, self.store.module_path(module));
             blocking(move || persist(&file, &path)).await?;
@@ -91,10 +92,13 @@ impl Delivery {
         let path = self.tag_path(asker.namespace, asker.name, url);
         let revision = asker.revision.to_owned();
         let file = path.clone();
-        let before: Option<Resolved> = blocking(move || read_json(&file).ok().flatten()).await;
+        let mut before: Option<Resolved> = blocking(move || read_json(&file).ok().flatten()).await;
+        if expected.is_none() && before.as_ref().is_none_or(|before| before.revision != revision) {
+            before = self.copy_tag(&path, &revision).await.or(before);
+        }
         let known = before.as_ref().filter(|before| before.revision == revision).map(|before| before.module);
         if let Some(module) = expected.or(known)
-            && self.has_module(module).await
+            && self.has_or_copies(module).await
         {
             return Ok(module);
         }
@@ -121,6 +125,16 @@ impl Delivery {
             }
             (pulled, _) => pulled,
         }
+    }
+
+    /// What the tag meant to another node for this revision, so that it keeps its meaning when the operator moves.
+    async fn copy_tag(&self, path: &Path, revision: &str) -> Option<Resolved> {
+        let ((nodes, view), theirs) = (self.company()?, format!("/files/tags/{}", path.file_name()?.display()));
+        let answers = join_all(view.peers().filter(|peer| peer.available).map(|peer| nodes.get(peer, &theirs))).await;
+        let found: Resolved =
+            answers.into_iter().flatten().flatten().find(|tag: &Resolved| tag.revision == revision)?;
+        write_json(path.to_owned(), &found).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+        Some(found)
     }
 
     /// The first login for this registry in the operator's pull secrets.

@@ -1,6 +1,6 @@
 //! Keeping modules, compiled code and downloads within their quota, by deleting those that nothing needs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -70,14 +70,26 @@ impl Space {
         spared.pins.push(Arc::downgrade(&pin));
         pin
     }
+
+    /// Spares a module for what is left of its hour after `age`.
+    pub(crate) fn spare(&self, module: Digest, age: Duration) {
+        let mut spared = self.spared.lock();
+        spared.forget_expired();
+        spared.touched.insert(module, Instant::now().checked_sub(age).unwrap_or_else(Instant::now));
+    }
+
+    /// The modules that are spared for an hour, and how much of it has passed.
+    pub(crate) fn recent(&self) -> BTreeMap<Digest, Duration> {
+        let mut spared = self.spared.lock();
+        spared.forget_expired();
+        spared.touched.iter().map(|(module, at)| (*module, at.elapsed())).collect()
+    }
 }
 
 impl Delivery {
     /// Spares a module and its code for an hour, whether or not an operator's resource names it yet.
     pub fn spare(&self, module: Digest) {
-        let mut spared = self.space.spared.lock();
-        spared.forget_expired();
-        spared.touched.insert(module, Instant::now());
+        self.space.spare(module, Duration::ZERO);
     }
 
     /// Whether this module is stored and undamaged. If so, it is spared for an hour.
@@ -91,11 +103,12 @@ impl Delivery {
     }
 
     /// Stores a file from [`Store::incoming`](hibernal_bundle::Store::incoming) if it has this digest, and spares it
-    /// for an hour.
+    /// for an hour. Returns when the other nodes have it too, or have had their time.
     pub async fn add_module(&self, file: NamedTempFile, module: Digest) -> Result<(), Error> {
         let (store, _pin) = (self.store.clone(), self.space.pin([module]));
         blocking(move || store.add_module(file.path(), module)).await?;
         self.spare(module);
+        self.share().await;
         Ok(())
     }
 
@@ -136,9 +149,23 @@ impl Delivery {
         }
     }
 
-    async fn operators(&self) -> Result<Vec<WasmOperator>, Error> {
+    pub(crate) async fn operators(&self) -> Result<Vec<WasmOperator>, Error> {
         let list = Api::all(self.identities.daemon()?).list(&ListParams::default()).await;
         Ok(list.map_err(Error::api("list the operators, to learn which modules are unused"))?.items)
+    }
+
+    /// The modules that a bundle or one of `operators` runs by digest, or can be rolled back to.
+    pub(crate) fn in_use(&self, operators: &[WasmOperator]) -> Result<HashSet<Digest>, Error> {
+        let mut needed = HashSet::new();
+        for name in self.ledger.names() {
+            needed.extend(self.ledger.read(&name)?.releases().flat_map(|release| &release.modules));
+        }
+        for operator in operators {
+            let started = operator.status.as_ref().and_then(|status| status.module_digest.clone());
+            let named = sources(operator).filter_map(|source| source.digest).chain(started);
+            needed.extend(named.filter_map(|digest| digest.parse::<Digest>().ok()));
+        }
+        Ok(needed)
     }
 
     /// Deletes unused files worth `excess` bytes, and returns how many bytes were unused. If there are too few, it
@@ -151,14 +178,7 @@ impl Delivery {
         for pin in spared.pins.iter().filter_map(Weak::upgrade) {
             needed.extend(pin.iter());
         }
-        for name in self.ledger.names() {
-            needed.extend(self.ledger.read(&name)?.releases().flat_map(|release| &release.modules));
-        }
-        for operator in operators {
-            let started = operator.status.as_ref().and_then(|status| status.module_digest.clone());
-            let named = sources(operator).filter_map(|source| source.digest).chain(started);
-            needed.extend(named.filter_map(|digest| digest.parse::<Digest>().ok()));
-        }
+        needed.extend(self.in_use(operators)?);
         needed.extend(self.tags_in_use(operators));
 
         let unused = unused(files, &needed, &self.settings.engine_id);

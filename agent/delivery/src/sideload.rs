@@ -1,4 +1,4 @@
-//! Bundles in a folder, such as a mounted USB stick.
+//! Bundles and OS updates in a folder, such as a mounted USB stick.
 //!
 //! The folder is polled, because inotify says nothing when a file system is mounted over what it watches.
 
@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hibernal_bundle::{read_index, write_atomically};
-use tokio::time::sleep;
+use hibernal_errand::os::{EXTENSION, Release};
+use tokio::time::{Instant, sleep};
 
 use crate::admit::{Retry, open};
 use crate::ledger::Route;
@@ -18,6 +19,8 @@ use crate::{Delivery, Outcome, blocking};
 const IDLE_POLL: Duration = Duration::from_secs(2);
 /// How long a file must keep its size and time before it counts as copied.
 const STILL: Duration = Duration::from_secs(1);
+/// A stick may be mounted this late after a boot. Taking it for newly plugged in would try a failed system for ever.
+const MOUNTING: Duration = Duration::from_secs(120);
 /// How many entries of one folder are looked at.
 const ENTRIES: usize = 2000;
 /// How many folders inside the sideload folder are looked into.
@@ -35,7 +38,7 @@ impl Delivery {
             blocking(move || list(&folder))
         };
         let mut previous = look().await;
-        let mut handled = Listing::new();
+        let (mut handled, began) = (Listing::new(), Instant::now());
         // A stick that stayed in over a restart is not a request to try a failed bundle again. Plugging it in is.
         let mut since_start = previous.clone();
         loop {
@@ -49,17 +52,24 @@ impl Delivery {
                 (copied.map(|(path, _)| path.clone()).collect(), self.settings.trust.clone());
             if !due.is_empty() {
                 due = blocking(move || {
-                    // By name and then version, so that several versions on one stick are no replays.
+                    // By name and then version, so that several versions on one stick are no replays. An OS update
+                    // comes last, because a bundle may bring the code that it needs.
                     due.sort_by_cached_key(|path| {
+                        let system = is_system(path).then(|| Release::of_update(path).ok().map(|it| it.version));
                         let index = open(path).and_then(|file| read_index(file, &trust)).ok();
-                        (index.map(|index| (index.name, index.version)), path.clone())
+                        (system, index.map(|index| (index.name, index.version)), path.clone())
                     });
                     due
                 })
                 .await;
             }
             for path in due {
-                self.sideload(&path, if since_start.contains_key(&path) { Retry::No } else { Retry::Yes }).await;
+                // It would only be refused, so it waits for the verdict on the system before it.
+                if is_system(&path) && self.os_report().is_ok_and(|report| report.trial.is_some()) {
+                    continue;
+                }
+                let stayed = since_start.contains_key(&path) || (is_system(&path) && began.elapsed() < MOUNTING);
+                self.sideload(&path, if stayed { Retry::No } else { Retry::Yes }).await;
                 handled.insert(path.clone(), now[&path]);
             }
             previous = now;
@@ -71,7 +81,10 @@ impl Delivery {
         // An outcome from another device or another try must not pass for this one's.
         blocking(move || drop(fs::remove_file(stale))).await;
         let label = format!("{:?}", path.file_name().unwrap_or_default());
-        let outcome = self.install(path, &label, Route::Sideload, retry).await;
+        let outcome = match is_system(path) {
+            true => self.install_system(path, false, matches!(retry, Retry::Yes)).await,
+            false => self.install(path, &label, Route::Sideload, retry).await,
+        };
         let (bundle, last) = (path.to_owned(), self.settings.data_dir.join(LAST_RESULT));
         blocking(move || {
             write_result(&last, &outcome).unwrap_or_else(|error| tracing::info!("{:?}", error.to_string()));
@@ -95,7 +108,15 @@ fn write_result(path: &Path, outcome: &Outcome) -> Result<(), hibernal_bundle::E
     Ok(())
 }
 
-/// The `.hib` files in `folder` and in the folders directly inside it. Links are not followed.
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|end| end.eq_ignore_ascii_case(extension))
+}
+
+fn is_system(path: &Path) -> bool {
+    has_extension(path, EXTENSION)
+}
+
+/// The `.hib` and `.raucb` files in `folder` and in the folders directly inside it. Links are not followed.
 fn list(folder: &Path) -> Listing {
     // Hidden names include the `._*` files that macOS leaves beside each file, and its trash.
     let visible = |folder: &Path| {
@@ -106,8 +127,7 @@ fn list(folder: &Path) -> Listing {
         visible(folder).partition(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     let deeper = folders.iter().take(SUBFOLDERS).flat_map(|folder| visible(&folder.path()));
     let bundles = files.into_iter().chain(deeper).filter_map(|entry| {
-        let path =
-            Some(entry.path()).filter(|path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("hib")))?;
+        let path = Some(entry.path()).filter(|path| has_extension(path, "hib") || is_system(path))?;
         let metadata = entry.metadata().ok().filter(fs::Metadata::is_file)?;
         Some((path, (metadata.len(), metadata.modified().ok())))
     });
@@ -121,7 +141,7 @@ mod tests {
     #[test]
     fn bundles_are_found_however_a_workstation_wrote_the_stick() {
         let stick = tempfile::tempdir().unwrap();
-        let found = ["SITE.HIB", "a b.hib", "sda1/site.hib"];
+        let found = ["SITE.HIB", "a b.hib", "sda1/OS.RAUCB", "sda1/site.hib"];
         for name in
             found.iter().chain(&["._a b.hib", "a b.hib.result", ".Trashes/old.hib", "sda1/old/deep.hib", "x.hib/y"])
         {

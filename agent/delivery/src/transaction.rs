@@ -7,11 +7,12 @@
 //!
 //! The record is saved at each arrow, and the next start resumes at the saved step.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_bundle::Manifest;
+use hibernal_cluster::Tenure;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -22,14 +23,14 @@ use crate::ledger::{Failure, Pending, Record, Release, Route, Step};
 use crate::{Caller, Delivery, Error, Outcome, backoff, wait_ready};
 
 /// How long a push's caller has to apply its objects.
-const PUSH_LEASE: Duration = APPLY_LIMIT.saturating_add(Duration::from_secs(60));
+pub const PUSH_LEASE: Duration = APPLY_LIMIT.saturating_add(Duration::from_secs(60));
 /// An install that the daemon died in this often may be the cause, and is undone.
 const INTERRUPTIONS: u32 = 5;
 const APPLY_ATTEMPTS: u32 = 4;
 /// Undoing has no step to fall back on, so it tries for some minutes.
 const CLEANUP_ATTEMPTS: u32 = 12;
 
-/// Which bundles are being changed. Each name has one change at a time.
+/// Which bundles this node is changing. Each name has one change at a time.
 #[derive(Clone, Default)]
 pub(crate) struct Claims(Arc<Shared>);
 
@@ -53,6 +54,8 @@ pub(crate) struct Claim {
     claims: Claims,
     name: String,
     mixed: Mutex<Option<watch::Receiver<()>>>,
+    /// The tenure in which the other nodes agreed to it.
+    pub(crate) tenure: Option<Tenure>,
 }
 
 impl Claim {
@@ -73,13 +76,17 @@ impl Claims {
         self.0.names.lock().contains_key(name)
     }
 
+    pub(crate) fn names(&self) -> BTreeSet<String> {
+        self.0.names.lock().keys().cloned().collect()
+    }
+
     pub(crate) fn take(&self, name: &str) -> Result<Claim, Error> {
         let mut names = self.0.names.lock();
         if names.contains_key(name) {
             return Err(Error::Busy(name.to_owned()));
         }
         names.insert(name.to_owned(), None);
-        Ok(Claim { claims: self.clone(), name: name.to_owned(), mixed: Mutex::default() })
+        Ok(Claim { claims: self.clone(), name: name.to_owned(), mixed: Mutex::default(), tenure: None })
     }
 
     pub(crate) async fn wait_for(&self, name: &str) -> Claim {
@@ -144,12 +151,10 @@ impl Delivery {
     pub(crate) fn resume_all(self: &Arc<Self>) {
         for name in self.ledger.names() {
             match (self.ledger.read(&name), self.claims.take(&name)) {
-                (Ok(mut record), Ok(claim)) => {
-                    let Some(pending) = &mut record.pending else { continue };
-                    tracing::info!("resuming the interrupted change to bundle {name}");
-                    pending.interruptions += 1;
+                (Ok(Record { pending: None, .. }), Ok(_)) => {}
+                (Ok(_), Ok(claim)) => {
                     *claim.mixed.lock() = Some(self.claims.0.mixed.subscribe());
-                    self.spawn(claim, record);
+                    tokio::spawn(self.clone().resume(claim));
                 }
                 (Err(error), _) | (_, Err(error)) => tracing::error!("{error}"),
             }
@@ -167,8 +172,19 @@ impl Delivery {
         tokio::spawn(async move { this.run(claim, record).await });
     }
 
-    /// Takes the record's pending change to its end, and reports how it went.
-    pub(crate) async fn run(self: &Arc<Self>, claim: Claim, mut record: Record) -> Outcome {
+    /// Takes the record's pending change to its end, and reports how it went. If this node loses its Lease, the change
+    /// stays pending for whichever node gets to it.
+    pub(crate) async fn run(self: &Arc<Self>, claim: Claim, record: Record) -> Outcome {
+        let version = record.pending.as_ref().map(|pending| pending.release.version);
+        let steps = Box::pin(self.take_steps(&claim, record));
+        let Some((nodes, tenure)) = self.nodes.as_ref().zip(claim.tenure) else { return steps.await };
+        nodes.during(tenure, steps).await.unwrap_or_else(|| {
+            let reason = "this node lost its Lease, and the change goes on without it; see `hibernal ls bundles`";
+            Outcome::new(false, reason, version.map(|version| (claim.name(), version)))
+        })
+    }
+
+    async fn take_steps(self: &Arc<Self>, claim: &Claim, mut record: Record) -> Outcome {
         let name = claim.name();
         let mut pending = record.pending.clone().expect("a change is journalled before it runs");
         let version = pending.release.version;
@@ -177,8 +193,9 @@ impl Delivery {
             self.ledger.save(name, &record).await.unwrap_or_else(|error| tracing::warn!("{error}"));
         }
         let (event, ok, reason) = loop {
+            self.share().await;
             pending.step = match pending.step.clone() {
-                Step::Apply { before, dropped } => match self.bring_up(&claim, &pending, &before, &dropped).await {
+                Step::Apply { before, dropped } => match self.bring_up(claim, &pending, &before, &dropped).await {
                     Ok(()) => {
                         record.commit(pending.release.clone());
                         Step::Prune { dropped }
@@ -219,6 +236,7 @@ impl Delivery {
         let outcome = Outcome::new(ok, reason, Some((name, version)));
         (record.pending, record.last) = (None, Some(outcome.clone()));
         self.save_surely(name, &record).await;
+        self.share().await;
         self.report(event, &outcome);
         outcome
     }

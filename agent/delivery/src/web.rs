@@ -1,9 +1,11 @@
-//! HTTP requests to servers that a WasmOperator or a channel names, under the [destination](crate::destination) rule.
+//! HTTP requests to servers that a WasmOperator or a channel names, under [the rule](hibernal_net::destination).
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use hibernal_api::root_cause;
 use hibernal_bundle::read_text;
+use hibernal_net::destination::{own_addresses, refusal};
 use http::header::{AUTHORIZATION, LOCATION};
 use http::{HeaderMap, StatusCode};
 use hyper_util::client::proxy::matcher::Matcher;
@@ -12,8 +14,6 @@ use reqwest::{Certificate, Client, Response, redirect};
 use tokio::time::timeout;
 use url::{Host, Url};
 
-use crate::destination::{own_addresses, refusal};
-use crate::error::root_cause;
 use crate::{Error, Settings, blocking};
 
 const REDIRECTS: usize = 10;
@@ -109,9 +109,8 @@ impl Web {
 }
 
 /// Gives rustls its cryptography, unless the process has done so. reqwest cannot build a client without.
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but it is the workspace's one provider")]
 pub fn install_tls_provider() {
-    drop(rustls::crypto::ring::default_provider().install_default());
+    drop(hibernal_cluster::provider().install_default());
 }
 
 /// Fails unless the status is a success. The body never enters a message: it may not be the asker's to read.

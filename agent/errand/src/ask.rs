@@ -4,7 +4,6 @@ use std::io;
 use std::path::PathBuf;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Take};
-use tokio::net::UnixStream;
 
 use crate::os::Report;
 use crate::{Errand, LONGEST_LINE, Line};
@@ -13,12 +12,25 @@ use crate::{Errand, LONGEST_LINE, Line};
 const VARIABLE: &str = "HIBERNAL_APPLIANCE";
 const SOCKET: &str = "errands.sock";
 
+#[cfg(unix)]
+type Stream = tokio::net::UnixStream;
+/// The CLI links this crate, on any system, and never connects.
+#[cfg(not(unix))]
+type Stream = tokio::io::DuplexStream;
+
+async fn connect(socket: PathBuf) -> io::Result<Stream> {
+    #[cfg(unix)]
+    return Stream::connect(socket).await;
+    #[cfg(not(unix))]
+    Err(io::Error::other(format!("this system cannot open {socket:?}")))
+}
+
 /// The way to a node's privileged steps.
 #[derive(Clone, Debug)]
 pub struct Errands(PathBuf);
 
 /// The bytes that a step sent back. `limit` tells how many are still to come.
-pub type Answer = Take<BufReader<UnixStream>>;
+pub type Answer = Take<BufReader<Stream>>;
 
 /// Why an errand was not done.
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +61,7 @@ impl Errands {
 
     /// Waits for a step to end, and meanwhile tells `progress` the percentage done and what is being done.
     pub async fn follow(&self, errand: &Errand, mut progress: impl FnMut(u8, String)) -> Result<Answer, Error> {
-        let mut stream = BufReader::new(UnixStream::connect(self.0.join(SOCKET)).await?);
+        let mut stream = BufReader::new(connect(self.0.join(SOCKET)).await?);
         stream.write_all(&[serde_json::to_vec(errand).map_err(io::Error::from)?, vec![b'\n']].concat()).await?;
         loop {
             let mut line = Vec::new();
@@ -75,7 +87,7 @@ impl Errands {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
     use std::fs::{self, File};
     use std::os::unix::net::UnixListener;

@@ -11,7 +11,6 @@
 //!
 //! A step runs to its end even if the daemon leaves.
 
-#[cfg(unix)]
 mod ask;
 pub mod os;
 mod serve;
@@ -20,7 +19,6 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-#[cfg(unix)]
 pub use ask::{Answer, Errands, Error};
 pub use serve::{Reply, serve};
 
@@ -48,6 +46,13 @@ pub enum Errand {
     CancelOs,
     /// Backs up the datastore, and restarts into the staged system.
     SwitchOs,
+    /// Backs up the datastore, and sends the backup.
+    BackUp,
+    /// Restarts the device, which then erases its data.
+    Reset {
+        /// Whether its configuration and keys go too.
+        forget: bool,
+    },
 }
 
 /// One line from the root side.

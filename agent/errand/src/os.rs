@@ -1,6 +1,9 @@
 //! What the privileged steps, the daemon and the CLI all know about an operating system.
 
 use std::fmt;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +16,8 @@ pub const EXTENSION: &str = "raucb";
 pub const IMAGE_FILE: &str = "root.img";
 /// Where a system keeps its [`Release`].
 pub const RELEASE_FILE: &str = "usr/lib/hibernal/os.json";
+/// RAUC's own limit, and the eight bytes of its length.
+const LARGEST_SIGNATURE: u64 = (64 << 10) + 8;
 /// RAUC's `compatible` is this and the board.
 const COMPATIBLE: &str = "hibernal-";
 /// RAUC's `build` is this and the Kubernetes version. Older RAUCs drop the manifest's `meta` sections.
@@ -84,8 +89,31 @@ impl Release {
     pub fn from_rauc_info(json: &str) -> Result<Self, String> {
         let info: serde_json::Value =
             serde_json::from_str(json).map_err(|error| format!("RAUC's description is unreadable: {error}"))?;
+        Self::from_fields(|name| info[name].as_str())
+    }
+
+    /// What an update says of itself, unverified, for a workstation that may not have RAUC. The manifest is plain
+    /// text inside the signature, which ends the file.
+    pub fn of_update(path: &Path) -> Result<Self, String> {
+        let mut tail = Vec::new();
+        let read = File::open(path).and_then(|mut file| {
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LARGEST_SIGNATURE)))?;
+            file.take(LARGEST_SIGNATURE).read_to_end(&mut tail)
+        });
+        read.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        let signature = tail.split_last_chunk().and_then(|(rest, length)| {
+            rest.get(rest.len().checked_sub(u64::from_be_bytes(*length).try_into().ok()?)?..)
+        });
+        let text = String::from_utf8_lossy(signature.unwrap_or_default());
+        let (_, section) = text.split_once("[update]\n").ok_or_else(|| {
+            format!("{} is not a signed OS update, or is cut short; make one with `hibernal os bundle`", path.display())
+        })?;
+        Self::from_fields(|name| section.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')))
+    }
+
+    fn from_fields<'a>(value: impl Fn(&str) -> Option<&'a str>) -> Result<Self, String> {
         let field = |name: &str, prefix: &str| {
-            let text = info[name].as_str().and_then(|text| text.strip_prefix(prefix));
+            let text = value(name).and_then(|text| text.strip_prefix(prefix));
             text.ok_or("this RAUC bundle was not made by `hibernal os bundle`")
         };
         let board = field("compatible", COMPATIBLE)?.to_owned();
@@ -154,7 +182,7 @@ pub struct Report {
     pub previous: Option<Release>,
     /// Why the last switch was undone.
     pub failure: Option<Failure>,
-    /// The version that last failed or was rolled back. It is not installed again unless somebody asks.
+    /// The highest version that failed or was rolled back. None up to it is installed unless somebody asks.
     pub given_up: Option<Version>,
 }
 

@@ -31,8 +31,3 @@ pub enum Error {
         cause: String,
     },
 }
-
-/// The message of the innermost cause, which is the one that says what happened.
-pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
-}

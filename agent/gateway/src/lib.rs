@@ -7,6 +7,7 @@
 //! - An idle connection or watch owns no buffer, and writes nothing to a sleeping guest until it has to.
 
 mod error;
+mod fence;
 mod guest;
 mod intake;
 mod pool;
@@ -25,6 +26,7 @@ use std::{fmt, sync::Arc};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use error::Error;
+pub use fence::Fence;
 pub use intake::MAX_HEAD_BYTES;
 pub use upload::MAX_BODY_BYTES;
 pub use upstream::{Timing, Upstream};
@@ -90,6 +92,11 @@ impl Gateway {
     /// When the guest's first request was ready to be sent.
     pub fn first_request(&self) -> Option<std::time::Instant> {
         self.session.first_request()
+    }
+
+    /// Whether the [`Fence`] has closed on this gateway, which is for good.
+    pub fn is_fenced(&self) -> bool {
+        self.session.is_fenced()
     }
 
     /// Holds [`Error::MissingServiceAccount`] from when a token renewal finds it gone until one succeeds.

@@ -14,7 +14,7 @@ use http::Request;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Timing, upstream::Endpoint};
+use crate::{Timing, fence::Pass, upstream::Endpoint};
 
 /// The most that the host buffers, in each direction, for a request whose reader has stopped.
 const STREAM_WINDOW: u32 = 64 << 10;
@@ -34,6 +34,7 @@ pub(crate) struct Pool {
 struct Link {
     sender: SendRequest<Bytes>,
     usage: Arc<Usage>,
+    pass: Pass,
 }
 
 #[derive(Default)]
@@ -53,7 +54,7 @@ impl Pool {
 
     fn spare(&self) -> Option<Lease> {
         let mut links = self.links.lock();
-        links.retain(|link| !link.usage.retired.load(Relaxed));
+        links.retain(|link| !link.usage.retired.load(Relaxed) && link.pass.is_valid());
         links.iter().find(|link| link.has_room()).map(Link::lease)
     }
 
@@ -82,6 +83,7 @@ impl Pool {
 
 impl Link {
     async fn dial(endpoint: &Endpoint, timing: Timing) -> std::io::Result<Self> {
+        let pass = endpoint.pass();
         let (sender, mut connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -89,7 +91,7 @@ impl Link {
             .enable_push(false)
             // Frames that cross a cancelled watch count as errors, and must not add up to a closed connection.
             .max_local_error_reset_streams(None)
-            .handshake(endpoint.connect().await?)
+            .handshake(endpoint.connect(pass.clone(), timing).await?)
             .await
             .map_err(std::io::Error::other)?;
         let mut pings = connection.ping_pong().expect("a new connection has its ping handle");
@@ -101,7 +103,7 @@ impl Link {
         };
 
         let usage = Arc::new(Usage::default());
-        let link = Self { sender, usage: usage.clone() };
+        let link = Self { sender, usage: usage.clone(), pass };
         tokio::spawn(async move {
             tokio::select! {
                 result = &mut connection => tracing::debug!(?result, "a connection to the API server ended"),

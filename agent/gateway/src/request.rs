@@ -35,6 +35,10 @@ pub(crate) struct Head {
 }
 
 impl Head {
+    pub(crate) fn is_read_only(&self) -> bool {
+        matches!(self.method, Method::GET | Method::HEAD)
+    }
+
     pub(crate) fn new(parts: &Parts) -> Result<Self, Status> {
         if parts.method == Method::CONNECT {
             return Err(Status::new(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is refused: this is not a proxy"));

@@ -3,12 +3,12 @@
 use std::{sync::OnceLock, time::Instant};
 
 use h2::Reason;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderValue, Request, Response, StatusCode, header};
 use tokio::sync::watch;
 
 use crate::{
-    Activity, Error, Identity, Timing, Upstream, pool::Download, request::Head, status::Status, token::Tokens,
-    turns::Turns, upload::Upload,
+    Activity, Error, Identity, Timing, Upstream, fence::Pass, pool::Download, request::Head, status::Status,
+    token::Tokens, turns::Turns, upload::Upload,
 };
 
 /// How often a request is repeated on another connection before the guest is told.
@@ -20,6 +20,7 @@ pub(crate) type Answer = Result<Response<Download>, Status>;
 
 pub(crate) struct Session {
     upstream: Upstream,
+    pass: Pass,
     tokens: Tokens,
     turns: Turns,
     first_request: OnceLock<Instant>,
@@ -37,9 +38,10 @@ enum Failure {
 
 impl Session {
     pub(crate) async fn open(upstream: Upstream, identity: Identity, on_activity: OnActivity) -> Result<Self, Error> {
+        let pass = upstream.pass();
         let tokens = Tokens::open(&upstream, identity).await?;
         let (turns, first_request) = (Turns::new(), OnceLock::new());
-        Ok(Self { upstream, tokens, turns, first_request, on_activity, asleep: watch::Sender::new(false) })
+        Ok(Self { upstream, pass, tokens, turns, first_request, on_activity, asleep: watch::Sender::new(false) })
     }
 
     pub(crate) fn report(&self, activity: Activity) {
@@ -63,6 +65,10 @@ impl Session {
         self.first_request.get().copied()
     }
 
+    pub(crate) fn is_fenced(&self) -> bool {
+        !self.pass.is_valid()
+    }
+
     pub(crate) fn timing(&self) -> &Timing {
         self.upstream.timing()
     }
@@ -75,7 +81,6 @@ impl Session {
 
     /// Repeats the request only where that cannot do anything twice.
     async fn send_now(&self, head: &Head, body: &mut Upload) -> Answer {
-        let is_read_only = matches!(head.method, Method::GET | Method::HEAD);
         let (mut repeats, mut renewed) = (0, false);
         loop {
             let token = self.tokens.current(&self.upstream).await?;
@@ -92,7 +97,7 @@ impl Session {
                 }
                 Ok(response) => return Ok(response),
                 Err(Failure::Unseen(_)) if may_repeat(body) => repeats += 1,
-                Err(Failure::Cut(_)) if is_read_only && may_repeat(body) => repeats += 1,
+                Err(Failure::Cut(_)) if head.is_read_only() && may_repeat(body) => repeats += 1,
                 Err(Failure::Unseen(error)) => return Err(self.upstream.unreachable(error.to_string()).into()),
                 Err(Failure::Cut(error)) => {
                     let message = format!("the API server did not answer ({error}); it may have acted on the request");
@@ -105,6 +110,9 @@ impl Session {
 
     async fn attempt(&self, head: &Head, body: &mut Upload, token: HeaderValue) -> Result<Response<Download>, Failure> {
         let mut lease = self.upstream.lease().await.map_err(|error| Failure::Final(error.into()))?;
+        if !head.is_read_only() {
+            self.pass.confirm().await.map_err(|cause| Failure::Final(self.upstream.unreachable(cause).into()))?;
+        }
         let request = self.authorised(head, body, token).map_err(Failure::Final)?;
         let (mut answer, stream) = lease.start(request, body.is_empty()).map_err(Failure::Unseen)?;
         let answer = if body.is_empty() {

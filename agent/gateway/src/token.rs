@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hibernal_api::root_cause;
 use http::HeaderValue;
 use k8s_openapi::api::{
     authentication::v1::{TokenRequest, TokenRequestSpec},
@@ -13,7 +14,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use crate::{Error, Identity, Upstream, error::root_cause};
+use crate::{Error, Identity, Upstream};
 
 const LIFETIME_SECONDS: i64 = 3600;
 /// The least time between token requests, so that a guest cannot keep the host's own client busy.

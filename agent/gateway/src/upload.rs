@@ -4,11 +4,12 @@ use std::future::poll_fn;
 
 use bytes::Bytes;
 use h2::SendStream;
+use hibernal_api::root_cause;
 use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 
-use crate::{error::root_cause, status::Status};
+use crate::status::Status;
 
 /// The largest request body. The API server's own limit is 3 MiB.
 pub const MAX_BODY_BYTES: u64 = 16 << 20;

@@ -1,7 +1,11 @@
 //! Where the API server is, and how to open a connection to it that proves nothing about the host.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
+use hibernal_api::root_cause;
 use http::{Uri, uri::Authority};
 use kube::client::ConfigExt;
 use rustls::pki_types::ServerName;
@@ -10,7 +14,7 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::{
     Error,
-    error::root_cause,
+    fence::{Fence, Pass, Socket},
     pool::{Lease, Pool},
     turns::Traffic,
 };
@@ -25,7 +29,7 @@ pub struct Timing {
     pub reauthorise_every: Duration,
     /// The pause between pings on each upstream connection.
     pub ping_every: Duration,
-    /// How long a ping, or a new connection, may go unanswered.
+    /// How long a ping or a new connection may go unanswered, and sent bytes unacknowledged.
     pub answer_within: Duration,
     /// How long a guest may leave a watch event unread before the upstream watch is closed until it reads on.
     pub stalled_after: Duration,
@@ -73,6 +77,16 @@ impl Upstream {
         Ok(Self(Arc::new(Shared { endpoint, timing, pool, traffic, host_client, token_requests })))
     }
 
+    /// Puts all that is opened from now on behind `fence`. Only the first call counts.
+    pub fn fenced(self, fence: impl Fence) -> Self {
+        self.0.endpoint.fence.get_or_init(|| Arc::new(fence));
+        self
+    }
+
+    pub(crate) fn pass(&self) -> Pass {
+        self.0.endpoint.pass()
+    }
+
     pub(crate) fn timing(&self) -> &Timing {
         &self.0.timing
     }
@@ -110,6 +124,7 @@ pub(crate) struct Endpoint {
     path_prefix: String,
     server_name: ServerName<'static>,
     tls: TlsConnector,
+    fence: OnceLock<Arc<dyn Fence>>,
 }
 
 impl Endpoint {
@@ -131,14 +146,25 @@ impl Endpoint {
         tls.alpn_protocols = vec![b"h2".to_vec()];
 
         let path_prefix = url.path().trim_end_matches('/').to_owned();
-        Ok(Self { authority: authority.clone(), path_prefix, server_name, tls: Arc::new(tls).into() })
+        Ok(Self {
+            authority: authority.clone(),
+            path_prefix,
+            server_name,
+            tls: Arc::new(tls).into(),
+            fence: OnceLock::new(),
+        })
+    }
+
+    pub(crate) fn pass(&self) -> Pass {
+        Pass::new(self.fence.get())
     }
 
     /// Opens a TLS connection on which the server has agreed to HTTP/2.
-    pub(crate) async fn connect(&self) -> std::io::Result<TlsStream<TcpStream>> {
+    pub(crate) async fn connect(&self, pass: Pass, timing: Timing) -> std::io::Result<TlsStream<Socket>> {
         let port = self.authority.port_u16().unwrap_or(443);
         let socket = TcpStream::connect((bare_host(&self.authority), port)).await?;
         socket.set_nodelay(true)?;
+        let socket = Socket::new(socket, pass, timing.answer_within)?;
         let stream = self.tls.connect(self.server_name.clone(), socket).await?;
         match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => Ok(stream),

@@ -46,7 +46,7 @@ pub(crate) async fn authorize(client: &Client, caller: &Caller, action: &Action)
     let answer: Value = client.request(request).await.map_err(|error| {
         Failure::new(
             StatusCode::SERVICE_UNAVAILABLE,
-            format!("hibernald cannot check your rights: {}", crate::innermost(&error)),
+            format!("hibernald cannot check your rights: {}", hibernal_api::root_cause(&error)),
         )
     })?;
     if answer["status"]["allowed"] == true {

@@ -7,9 +7,13 @@ use hibernal_api::manage::{API_VERSION, BASE_PATH, GROUP, VERSION};
 use serde_json::{Value, json};
 
 /// Name, kind, whether it is namespaced, and verbs.
-const RESOURCES: [(&str, &str, bool, &[&str]); 6] = [
+const RESOURCES: &[(&str, &str, bool, &[&str])] = &[
     ("bundles", "Bundle", false, &["delete", "get", "list"]),
     ("bundles/rollback", "Bundle", false, &["create"]),
+    ("hosts/backup", "Backup", false, &["create", "delete", "get"]),
+    ("hosts/reset", "Status", false, &["create"]),
+    ("hosts/rollback", "Upload", false, &["create"]),
+    ("hosts/update", "Upload", false, &["create", "delete", "get", "patch"]),
     ("instances", "Instance", true, &["get", "list"]),
     ("instances/log", "Instance", true, &["get"]),
     ("uploads", "Upload", true, &["create", "get", "patch"]),
@@ -26,10 +30,11 @@ pub(crate) fn document(path: &str) -> Option<Value> {
         "/openapi/v2" => Some(json!({"swagger": "2.0", "info": {"title": GROUP, "version": VERSION}, "paths": {}})),
         "/openapi/v3" => Some(json!({"paths": {}})),
         BASE_PATH => {
-            let resources = RESOURCES.map(|(name, kind, namespaced, verbs)| {
+            let resources = RESOURCES.iter().map(|(name, kind, namespaced, verbs)| {
                 let singular = if name.contains('/') { String::new() } else { kind.to_lowercase() };
                 json!({"name": name, "singularName": singular, "kind": kind, "namespaced": namespaced, "verbs": verbs})
             });
+            let resources: Vec<_> = resources.collect();
             Some(
                 json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": API_VERSION, "resources": resources}),
             )

@@ -6,40 +6,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use hibernal_cluster::{Identity, provider};
 use hibernal_delivery::Caller;
 use http::HeaderMap;
-use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 
 use crate::Error;
 
 /// Where the API server publishes what its front proxy looks like.
 pub(crate) const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
-
-/// The certificate that this server shows. Its key never leaves memory, so every start makes a new one.
-pub(crate) struct Identity {
-    certificate: rcgen::Certificate,
-    key: rcgen::KeyPair,
-}
-
-impl Identity {
-    pub(crate) fn generate(dns_name: &str) -> Result<Self, Error> {
-        let key = rcgen::KeyPair::generate()?;
-        let mut params = rcgen::CertificateParams::new([dns_name.to_owned()])?;
-        params.distinguished_name.push(rcgen::DnType::CommonName, dns_name);
-        // Valid whatever the clock says: a board without a battery starts in 1970.
-        params.not_before = rcgen::date_time_ymd(1970, 1, 1);
-        params.not_after = rcgen::date_time_ymd(9999, 12, 31);
-        Ok(Self { certificate: params.self_signed(&key)?, key })
-    }
-
-    pub(crate) fn pem(&self) -> String {
-        self.certificate.pem()
-    }
-}
 
 /// The API server's `--requestheader-*` settings.
 #[derive(Debug, PartialEq, Eq)]
@@ -112,19 +90,8 @@ impl FrontProxy {
         let unusable = |error: &dyn std::fmt::Display| Error::FrontProxy(format!("its authority is unusable: {error}"));
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(settings.authorities.as_bytes()).flatten());
-        hibernal_delivery::install_tls_provider();
-        let provider = CryptoProvider::get_default().expect("it was just installed");
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build();
-        let key = PrivateKeyDer::from(PrivatePkcs8KeyDer::from(identity.key.serialize_der()));
-        let mut tls = ServerConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&[&rustls::version::TLS13])
-            .map_err(|error| unusable(&error))?
-            .with_client_cert_verifier(verifier.map_err(|error| unusable(&error))?)
-            .with_single_cert(vec![identity.certificate.der().clone()], key)
-            .map_err(|error| unusable(&error))?;
-        // A resumed session would skip the certificate check.
-        tls.session_storage = Arc::new(NoServerSessionStorage {});
-        tls.send_tls13_tickets = 0;
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build();
+        let tls = identity.server(verifier.map_err(|error| unusable(&error))?).map_err(|error| unusable(&error))?;
         Ok(Self { settings, tls: Arc::new(tls) })
     }
 }
@@ -172,7 +139,7 @@ mod tests {
 
     #[test]
     fn only_allowed_names_are_admitted() {
-        let named = |name| Identity::generate(name).unwrap().certificate.der().clone();
+        let named = |name| Identity::generate(name).unwrap().der().clone();
         assert!(settings(r#"["other","proxy"]"#).admits(&named("proxy")));
         assert!(!settings(r#"["proxy"]"#).admits(&named("proxy2")));
         assert!(!settings(r#"["proxy"]"#).admits(&CertificateDer::from(&b"proxy"[..])));

@@ -1,6 +1,7 @@
 //! The aggregated API behind the CLI: live state, logs, uploads and bundles.
 //!
-//! Only the API server can connect, so every request has passed Kubernetes' authentication, RBAC and audit.
+//! Only the API server can connect, so every request has passed Kubernetes' authentication, RBAC and audit. One node
+//! is registered with it, and passes on to the others what only they can answer.
 //! [`hibernal_api::manage`] lists the requests.
 
 mod access;
@@ -9,11 +10,14 @@ mod discovery;
 mod front_proxy;
 mod listener;
 mod logs;
+mod recovery;
 mod registration;
+mod relay;
 mod reply;
 mod routes;
 mod server;
 mod transfer;
+mod updates;
 mod uploads;
 
 use std::net::SocketAddr;
@@ -21,15 +25,20 @@ use std::time::SystemTime;
 
 use futures::stream::BoxStream;
 use hibernal_api::manage::InstanceStatus;
+use hibernal_api::root_cause;
 
-pub use server::{Config, Server, withdraw_leftovers};
+pub use registration::includes;
+pub use server::{Config, Server};
 
 /// What the API needs to know about the operators that the daemon runs.
 pub trait Operators: Send + Sync + 'static {
     /// The operators in `namespace`, or in all, in any order. Asking must not wake them.
     fn instances(&self, namespace: Option<&str>) -> Vec<Instance>;
 
-    /// An operator's log, or its last `tail` lines. With `follow`, new lines come until the operator is deleted.
+    /// The node that an operator's status names.
+    fn node_of(&self, namespace: &str, name: &str) -> Option<String>;
+
+    /// An operator's log, or its last `tail` lines. With `follow`, new lines come until it is deleted or moves.
     fn log(
         &self,
         namespace: &str,
@@ -83,7 +92,7 @@ pub enum Error {
     #[error("node {0:?} serves it; this node takes over if that one stops")]
     ServedElsewhere(String),
     /// A request to the API server failed.
-    #[error("{request} failed: {}", innermost(source))]
+    #[error("{request} failed: {}", root_cause(source))]
     Kubernetes {
         /// The method and path.
         request: String,
@@ -93,10 +102,4 @@ pub enum Error {
     /// The API server did not answer.
     #[error("the API server did not answer in time")]
     Timeout,
-}
-
-/// The last link of the chain, which is the only one that says what happened.
-fn innermost(error: &kube::Error) -> String {
-    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    chain.last().map(ToString::to_string).unwrap_or_default()
 }

@@ -1,10 +1,11 @@
 //! Keeps the API registered with the API server: an APIService, a Service without a selector, and its
 //! EndpointSlice. Objects are read first and written only if they differ, so an idle device writes nothing.
 
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 
 use base64::Engine;
 use hibernal_api::manage::{API_SERVICE_PATH, GROUP, VERSION};
+use hibernal_cluster::{View, own_addresses};
 use http::{Method, Request};
 use kube::Client;
 use serde_json::{Value, json};
@@ -15,7 +16,6 @@ const NAMESPACE: &str = "kube-system";
 const SERVICE: &str = "hibernal-manage";
 const SERVICE_PATH: &str = "/api/v1/namespaces/kube-system/services/hibernal-manage";
 const SLICE_PATH: &str = "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices/hibernal-manage";
-const API_SERVER_SLICE_PATH: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
 /// On the APIService: the node whose daemon serves it.
 const NODE_ANNOTATION: &str = "hibernal.dev/node";
 
@@ -42,11 +42,17 @@ pub(crate) struct Registration {
 
 impl Registration {
     /// Points the API at `listening`, and returns the address that it gave the API server.
-    pub(crate) async fn ensure(&self, listening: SocketAddr, certificate_pem: &str) -> Result<SocketAddr, Error> {
+    pub(crate) async fn ensure(
+        &self,
+        view: &View,
+        listening: SocketAddr,
+        certificate_pem: &str,
+    ) -> Result<SocketAddr, Error> {
         let api_service = self.get(API_SERVICE_PATH).await?;
-        if let Some(node) = api_service.as_ref().filter(|found| is_available(found)).and_then(serving_node)
-            && node != self.node
-        {
+        let able = view.members.iter().filter(|member| member.available && member.card.manages);
+        let able: Vec<_> = able.map(|member| member.name.as_str()).collect();
+        let holder = api_service.as_ref().and_then(|found| Some((serving_node(found)?, is_available(found))));
+        if let Some(node) = server_among(&able, holder, &self.node).filter(|node| *node != self.node) {
             return Err(Error::ServedElsewhere(node.to_owned()));
         }
         let address = match listening.ip() {
@@ -76,22 +82,10 @@ impl Registration {
         Ok(())
     }
 
-    /// The first address of this machine among the Node's and the API server's. The latter serves where there
-    /// is no kubelet, and so no Node.
     async fn node_address(&self, any: IpAddr) -> Result<IpAddr, Error> {
-        let first_local = |candidates: Vec<&Value>| {
-            let addresses = candidates.into_iter().filter_map(|text| text.as_str()?.parse::<IpAddr>().ok());
-            addresses
-                .filter(|address| is_routable(*address) && (address.is_ipv4() || any.is_ipv6()))
-                .find(|address| UdpSocket::bind((*address, 0)).is_ok())
-        };
-        let node = self.get(&format!("/api/v1/nodes/{}", self.node)).await?.unwrap_or_default();
-        let internal = items(&node["status"]["addresses"]).filter(|entry| entry["type"] == "InternalIP");
-        if let Some(address) = first_local(internal.map(|entry| &entry["address"]).collect()) {
-            return Ok(address);
-        }
-        let slice = self.get(API_SERVER_SLICE_PATH).await?.unwrap_or_default();
-        first_local(items(&slice["endpoints"]).flat_map(|endpoint| items(&endpoint["addresses"])).collect())
+        let failed = |source| Error::Kubernetes { request: "looking for this node's address".into(), source };
+        let mut own = own_addresses(&self.client, &self.node).await.map_err(Box::new).map_err(failed)?.into_iter();
+        own.find(|address| is_routable(*address) && (address.is_ipv4() || any.is_ipv6()))
             .ok_or_else(|| Error::NoAddress(self.node.clone()))
     }
 
@@ -140,6 +134,15 @@ impl Registration {
     }
 }
 
+/// Which of the `able` nodes should serve. `holder` is the registered one, and whether the API server reaches it.
+/// Only one node may step in, or their writes to the three objects would mix.
+fn server_among<'a>(able: &[&'a str], holder: Option<(&'a str, bool)>, me: &str) -> Option<&'a str> {
+    match holder {
+        Some((node, reached)) if node == me || (reached && able.contains(&node)) => Some(node),
+        _ => able.iter().copied().find(|node| holder.is_none_or(|(holder, _)| holder != *node)),
+    }
+}
+
 fn service() -> Value {
     json!({
         "apiVersion": "v1",
@@ -177,7 +180,7 @@ fn is_available(api_service: &Value) -> bool {
 }
 
 /// Whether `found` is `wanted` but for further fields, such as those that the API server fills in.
-fn includes(found: &Value, wanted: &Value) -> bool {
+pub fn includes(found: &Value, wanted: &Value) -> bool {
     match (found, wanted) {
         (Value::Object(_), Value::Object(wanted)) => wanted.iter().all(|(key, value)| includes(&found[key], value)),
         (Value::Array(found), Value::Array(wanted)) => {
@@ -201,6 +204,13 @@ mod tests {
         found["endpoints"].as_array_mut().unwrap().push(json!({"addresses": ["192.0.2.9"]}));
         assert!(!includes(&found, &wanted));
         assert!(!includes(&endpoint_slice("192.0.2.1:7444".parse().unwrap()), &wanted));
+    }
+
+    #[test]
+    fn the_first_able_node_steps_in_for_one_that_is_gone_or_out_of_reach() {
+        let server = |holder| server_among(&["a", "b", "c"], holder, "c");
+        let holders = [None, Some(("b", true)), Some(("gone", true)), Some(("a", false)), Some(("c", false))];
+        assert_eq!(holders.map(server), ["a", "b", "a", "b", "c"].map(Some));
     }
 
     #[test]

@@ -54,10 +54,11 @@ impl Failure {
 
 impl From<hibernal_delivery::Error> for Failure {
     fn from(error: hibernal_delivery::Error) -> Self {
-        use hibernal_delivery::Error::{Api, Busy, NoRoom, NotInstalled};
+        use hibernal_delivery::Error::{Api, Busy, NoRoom, NotInstalled, Peer};
         let code = match error {
             NotInstalled(_) => StatusCode::NOT_FOUND,
             Busy(_) => StatusCode::CONFLICT,
+            Peer(_) => StatusCode::SERVICE_UNAVAILABLE,
             NoRoom { .. } => StatusCode::INSUFFICIENT_STORAGE,
             Api { code: Some(403), .. } => StatusCode::FORBIDDEN,
             _ => StatusCode::UNPROCESSABLE_ENTITY,

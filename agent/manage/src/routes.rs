@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use hibernal_api::manage::{BASE_PATH, List, Object};
+use hibernal_cluster::Nodes;
 use hibernal_delivery::{Caller, Delivery};
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
@@ -11,24 +12,52 @@ use kube::Client;
 
 use crate::access::{Action, authorize};
 use crate::logs::Logs;
+use crate::recovery::Recovery;
 use crate::reply::{self, Failure, Response};
+use crate::updates::Updates;
 use crate::uploads::Uploads;
-use crate::{Operators, bundles, discovery};
+use crate::{Operators, bundles, discovery, relay};
+
+/// Who has sent a request. One from another node is never passed on again.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    ApiServer,
+    Node,
+}
 
 pub(crate) struct Routes {
+    pub(crate) nodes: Arc<Nodes>,
     pub(crate) client: Client,
     pub(crate) operators: Arc<dyn Operators>,
     pub(crate) delivery: Arc<Delivery>,
     pub(crate) logs: Logs,
     pub(crate) uploads: Uploads,
+    pub(crate) updates: Updates,
+    pub(crate) recovery: Recovery,
 }
 
 impl Routes {
-    pub(crate) async fn answer(&self, caller: Option<Caller>, request: Request<Incoming>) -> Response {
-        self.route(caller, request).await.unwrap_or_else(Failure::into_response)
+    pub(crate) async fn answer(&self, origin: Origin, caller: Option<Caller>, request: Request<Incoming>) -> Response {
+        self.route(origin, caller, request).await.unwrap_or_else(Failure::into_response)
     }
 
-    async fn route(&self, caller: Option<Caller>, request: Request<Incoming>) -> Result<Response, Failure> {
+    /// The node that alone can answer, if it is another.
+    fn elsewhere(&self, action: &Action) -> Option<String> {
+        let node = match action.resource.as_str() {
+            _ if action.name.is_empty() => None,
+            "hosts" => Some(action.name.clone()),
+            "instances" => self.operators.node_of(&action.namespace, &action.name),
+            _ => None,
+        };
+        node.filter(|node| node != self.nodes.name())
+    }
+
+    async fn route(
+        &self,
+        origin: Origin,
+        caller: Option<Caller>,
+        request: Request<Incoming>,
+    ) -> Result<Response, Failure> {
         let (head, body) = request.into_parts();
         let Some(action) = action(&head.method, head.uri.path()) else {
             let document = discovery::document(head.uri.path()).filter(|_| head.method == Method::GET);
@@ -37,15 +66,29 @@ impl Routes {
         let caller = caller.ok_or_else(|| Failure::new(StatusCode::UNAUTHORIZED, "the API server named no user"))?;
         let query = Query::parse(head.uri.query().unwrap_or_default())?;
         authorize(&self.client, &caller, &action).await?;
+        match (self.elsewhere(&action), origin) {
+            (Some(node), Origin::ApiServer) => return relay::forward(&self.nodes, &node, &caller, &head, body).await,
+            (Some(node), Origin::Node) => {
+                return Err(Failure::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    format!("it has just moved to node {node:?}"),
+                ));
+            }
+            (None, _) => {}
+        }
 
         let Action { verb, namespace, resource, name, subresource } = &action;
         let (namespaced, named) = (!namespace.is_empty(), !name.is_empty());
         match (*verb, resource.as_str(), subresource.as_str()) {
             ("list", "instances", "") => {
-                let mut all = self.operators.instances(Some(namespace.as_str()).filter(|_| namespaced));
-                all.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
+                let own = self.operators.instances(Some(namespace.as_str()).filter(|_| namespaced));
                 let wrap = |one: crate::Instance| Object::new("Instance", Some(&one.namespace), &one.name, one.status);
-                Ok(reply::json(&List::new("Instance", all.into_iter().map(wrap).collect())))
+                let mut list = List::new("Instance", own.into_iter().map(wrap).collect());
+                if origin == Origin::ApiServer {
+                    relay::gather(&self.nodes, &caller, &head, &mut list).await;
+                }
+                list.items.sort_by_cached_key(|one| (one.metadata.namespace.clone(), one.metadata.name.clone()));
+                Ok(reply::json(&list))
             }
             ("get", "instances", "") if namespaced => {
                 let found = self.operators.instances(Some(namespace)).into_iter().find(|one| one.name == *name);
@@ -68,6 +111,11 @@ impl Routes {
                 bundles::rollback(&self.delivery, name, query.get("version")?, caller).await
             }
             ("delete", "bundles", "") if !namespaced && named => bundles::remove(&self.delivery, name, caller).await,
+            (_, "hosts", "backup" | "reset") if !namespaced => self.recovery.answer(caller, &action, &query).await,
+
+            (_, "hosts", "update" | "rollback") if !namespaced => {
+                self.updates.answer(&self.delivery, &action, &query, body).await
+            }
             _ => Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("there is no {verb} at this path"))),
         }
     }

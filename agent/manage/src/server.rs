@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hibernal_api::manage::BASE_PATH;
+use hibernal_cluster::{Identity, Nodes, View};
 use hibernal_delivery::Delivery;
 use kube::Client;
 use tokio::net::TcpListener;
@@ -11,25 +13,25 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::front_proxy::{CONFIG_MAP, FrontProxy, Identity, Settings};
+use crate::front_proxy::{CONFIG_MAP, FrontProxy, Settings};
 use crate::logs::Logs;
+use crate::recovery::Recovery;
 use crate::registration::{self, Registration};
-use crate::routes::Routes;
+use crate::routes::{Origin, Routes};
 use crate::uploads::Uploads;
-use crate::{Error, Operators, listener};
+use crate::{Error, Operators, listener, relay};
 
 /// The first wait after a failure, and the least time between two checks that refused connections prompt.
 const PAUSE: Duration = Duration::from_secs(2);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Where and as whom to serve.
+/// Where to serve.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Where to listen. With an unspecified IP address, the API server is given the node's current one.
-    pub address: SocketAddr,
-    /// This node's name.
-    pub node: String,
+    /// Where to listen. With an unspecified IP address, the API server is given the node's current one. With none,
+    /// this node answers only what other nodes pass on.
+    pub address: Option<SocketAddr>,
     /// How often to check the registration, the node's address, the front proxy's authority and the rights of
     /// those who follow a log. A few reads now and then cost less memory than a watch on each would.
     pub resync: Duration,
@@ -37,7 +39,7 @@ pub struct Config {
 
 /// The running API.
 pub struct Server {
-    registration: Registration,
+    registration: Option<Registration>,
     tasks: JoinSet<()>,
 }
 
@@ -48,8 +50,33 @@ impl Server {
         client: Client,
         operators: Arc<dyn Operators>,
         delivery: Arc<Delivery>,
+        nodes: Arc<Nodes>,
     ) -> Result<Self, Error> {
-        let Config { address, node, resync } = config;
+        let Config { address, resync } = config;
+        let registration = Registration { client: client.clone(), node: nodes.name().to_owned() };
+        let routes = Arc::new(Routes {
+            nodes: nodes.clone(),
+            logs: Logs::new(client.clone(), resync),
+            uploads: Uploads::new(delivery.clone()),
+            updates: Default::default(),
+            recovery: Recovery::new(delivery.clone()),
+            client,
+            operators,
+            delivery,
+        });
+        nodes.route(BASE_PATH, {
+            let routes = routes.clone();
+            move |request| {
+                let (caller, routes) = (relay::caller(request.headers()), routes.clone());
+                async move { routes.answer(Origin::Node, caller, request).await }
+            }
+        });
+        let mut tasks = JoinSet::new();
+        let Some(address) = address else {
+            tasks.spawn(withdraw_leftovers(registration));
+            return Ok(Self { registration: None, tasks });
+        };
+
         if !address.ip().is_unspecified() && !registration::is_routable(address.ip()) {
             return Err(Error::Unroutable(address));
         }
@@ -57,32 +84,26 @@ impl Server {
         let listening = socket.local_addr().map_err(|error| Error::Listen(address, error))?;
         let identity = Identity::generate(&registration::dns_name())?;
 
-        let registration = Registration { client: client.clone(), node };
         let (front_proxy, trusted) = watch::channel(None);
         let refused = Arc::new(Notify::new());
-        let (logs, uploads) = (Logs::new(client.clone(), resync), Uploads::new(delivery.clone()));
-        let routes = Arc::new(Routes { client, operators, delivery, logs, uploads });
         let upkeep = Upkeep { registration: registration.clone(), identity, listening, front_proxy };
-
-        let mut tasks = JoinSet::new();
         tasks.spawn(listener::serve(socket, trusted, refused.clone(), routes));
-        tasks.spawn(upkeep.run(resync, refused));
-        Ok(Self { registration, tasks })
+        tasks.spawn(upkeep.run(nodes, resync, refused));
+        Ok(Self { registration: Some(registration), tasks })
     }
 
     /// Closes the port and withdraws the registration.
     pub async fn stop(mut self) {
         self.tasks.shutdown().await;
-        if let Err(error) = timeout(WITHDRAW_TIMEOUT, self.registration.withdraw()).await.unwrap_or(Err(Error::Timeout))
-        {
+        let Some(registration) = self.registration else { return };
+        if let Err(error) = timeout(WITHDRAW_TIMEOUT, registration.withdraw()).await.unwrap_or(Err(Error::Timeout)) {
             tracing::warn!("the management API stays registered: {error}");
         }
     }
 }
 
 /// For a daemon that does not serve the API: withdraws a registration that this node left when it was killed.
-pub async fn withdraw_leftovers(client: Client, node: String) {
-    let registration = Registration { client, node };
+async fn withdraw_leftovers(registration: Registration) {
     let mut pause = PAUSE;
     loop {
         match registration.withdraw().await {
@@ -104,33 +125,39 @@ struct Upkeep {
 }
 
 impl Upkeep {
-    async fn run(self, resync: Duration, refused: Arc<Notify>) {
+    async fn run(self, nodes: Arc<Nodes>, resync: Duration, refused: Arc<Notify>) {
         let mut reported = None;
         let mut retry = PAUSE;
         loop {
-            let outcome = timeout(CHECK_TIMEOUT, self.check()).await.unwrap_or(Err(Error::Timeout));
+            let view = nodes.joined().await;
+            let outcome = timeout(CHECK_TIMEOUT, self.check(&view)).await.unwrap_or(Err(Error::Timeout));
+            let elsewhere = matches!(outcome, Err(Error::ServedElsewhere(_)));
             let wait = if outcome.is_ok() { resync } else { retry.min(resync) };
             retry = if outcome.is_ok() { PAUSE } else { wait * 2 };
             let outcome = outcome.map_err(|error| error.to_string());
             if reported.as_ref() != Some(&outcome) {
                 match &outcome {
                     Ok(address) => tracing::info!("the management API is registered at {address}"),
+                    Err(error) if elsewhere => tracing::info!("the management API: {error}"),
                     Err(error) => tracing::warn!("the management API is not registered: {error}"),
                 }
                 reported = Some(outcome);
             }
             let prompted = async { tokio::join!(sleep(PAUSE), refused.notified()) };
-            let _ = timeout(wait, prompted).await;
+            tokio::select! {
+                _ = timeout(wait, prompted) => {}
+                () = nodes.changed(Some(&view)) => retry = PAUSE,
+            }
         }
     }
 
-    async fn check(&self) -> Result<SocketAddr, Error> {
+    async fn check(&self, view: &View) -> Result<SocketAddr, Error> {
         let config_map = self.registration.get(CONFIG_MAP).await?;
         let settings = config_map.ok_or_else(|| Error::FrontProxy("it does not exist yet".into()))?;
         let settings = Settings::parse(&settings["data"])?;
         if self.front_proxy.borrow().as_ref().is_none_or(|current| current.settings != settings) {
             self.front_proxy.send_replace(Some(Arc::new(FrontProxy::new(settings, &self.identity)?)));
         }
-        self.registration.ensure(self.listening, &self.identity.pem()).await
+        self.registration.ensure(view, self.listening, &self.identity.pem()).await
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use hibernal_api::manage::{Content, UploadRequest, UploadStatus};
 use hibernal_bundle::{Digest, limits};
-use hibernal_delivery::{Caller, Delivery};
+use hibernal_delivery::{Caller, Delivery, PUSH_LEASE};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tempfile::NamedTempFile;
@@ -26,8 +26,10 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(15 * 60);
 const STALLED_AFTER: Duration = Duration::from_secs(20);
 /// This much of a bundle holds its signature, so one that is not trusted need not arrive whole.
 const SIGNED_HEAD: u64 = 2 * limits::INDEX;
-/// How long a client may apply manifests. The installer waits half a minute more for a silent one, then undoes.
-const APPLY_WINDOW: Duration = Duration::from_secs(150);
+/// How long a client may apply manifests. The installer waits longer for a silent one, and then undoes.
+const APPLY_WINDOW: Duration = PUSH_LEASE.checked_sub(LAST_WRITES).expect("the lease leaves time to apply");
+/// The time for a client's last writes to land before the installer may begin to undo.
+const LAST_WRITES: Duration = Duration::from_secs(30);
 const INSTALL_POLL: Duration = Duration::from_millis(500);
 
 /// What a client asks of its upload.

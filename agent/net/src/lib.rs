@@ -1,9 +1,14 @@
-//! Each guest's in-memory network.
+//! Each guest's in-memory network, and its ways in and out.
 //!
-//! No socket of the operating system is involved, so a guest reaches only what its [`Network`] routes, and nothing
-//! else can reach the guest or its gateway.
+//! A guest holds no socket of the operating system. It reaches only what its [`Network`] routes, and only the holder
+//! of its [`Entrance`] can reach the guest. Nothing can reach its gateway.
 
+pub mod destination;
+mod dialer;
+mod egress;
 mod listener;
+mod relay;
+mod rules;
 mod stream;
 
 use std::collections::BTreeMap;
@@ -11,86 +16,177 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use rustls::crypto::CryptoProvider;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+use egress::{Egress, Fault};
+pub use egress::{Owner, Task};
 use listener::Backlog;
 pub use listener::Listener;
+pub use relay::{relay, tuned};
+pub use rules::{Denial, Policy, Rule};
 pub use stream::{BUFFER_BYTES, Stream};
 
 /// Where every guest finds its own gateway. It is a loopback address so that proxy settings pass it by.
 pub const GATEWAY: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 96, 0, 1)), 80);
 
+/// Where every guest can ask for a lookup, or for a connection by name and with TLS.
+pub const DIALER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 96, 0, 2)), 80);
+
 /// The most connections and listeners that one guest may have open.
 pub const MAX_SOCKETS: usize = 256;
 
-/// The most connections, counting those that the guest has closed and the far end has yet to.
+/// The most connections and lookups, counting those that the guest has closed and the far end has yet to.
 const MAX_CONNECTIONS: usize = 2 * MAX_SOCKETS;
 
 const FIRST_EPHEMERAL_PORT: u16 = 32768;
 
-/// Why a socket could not be opened.
+/// Why a socket could not be opened, or failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
 pub enum NetError {
-    /// Nothing in the guest's network listens there.
     #[error("connection refused")]
     Refused,
-    /// The address is outside the guest's network.
-    #[error("the address is outside the operator's network")]
+    #[error("the destination is not allowed")]
     Denied,
-    /// The guest already listens on that port.
     #[error("the port is in use")]
     InUse,
-    /// The guest has [`MAX_SOCKETS`] open.
     #[error("the operator has {MAX_SOCKETS} sockets open, which is the limit")]
     TooManySockets,
+    #[error("the name has no address")]
+    UnknownName,
+    #[error("the destination cannot be reached")]
+    Unreachable,
+    #[error("there was no answer in time")]
+    TimedOut,
+    #[error("the connection was reset")]
+    Reset,
 }
 
-/// One guest's network: its gateway, and its own listeners.
-pub struct Network {
-    gateway: Box<dyn Fn(Stream) + Send + Sync>,
+/// The addresses of a name, once they are known.
+pub type Lookup = oneshot::Receiver<Result<Vec<IpAddr>, NetError>>;
+
+/// The workspace's one provider of cryptography for TLS.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange")]
+pub fn tls_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// What a guest and its entrance share.
+struct Inside {
     listeners: Mutex<BTreeMap<u16, Weak<Backlog>>>,
     sockets: Arc<Semaphore>,
     connections: Arc<Semaphore>,
 }
 
-impl Network {
-    /// A network in which `gateway` receives the far end of each connection to [`GATEWAY`].
-    pub fn new(gateway: impl Fn(Stream) + Send + Sync + 'static) -> Self {
-        Self {
-            gateway: Box::new(gateway),
-            listeners: Mutex::default(),
-            sockets: Arc::new(Semaphore::new(MAX_SOCKETS)),
-            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        }
-    }
-
-    /// Connects at once, or fails at once.
-    pub fn connect(&self, to: SocketAddr) -> Result<Stream, NetError> {
-        let ip = to.ip().to_canonical();
-        if !ip.is_loopback() {
-            return Err(NetError::Denied);
-        }
+impl Inside {
+    /// The guest's end of a new connection, and the far end.
+    fn pair(&self) -> Result<(Stream, Stream), NetError> {
         let (mut near, far) = Stream::pair(permit(&self.connections)?);
         near.socket = Some(permit(&self.sockets)?);
-        if SocketAddr::new(ip, to.port()) == GATEWAY {
-            (self.gateway)(far);
-        } else {
-            let backlog = self.listeners.lock().get(&to.port()).and_then(Weak::upgrade);
-            backlog.ok_or(NetError::Refused)?.push(far);
+        Ok((near, far))
+    }
+
+    fn backlog(&self, port: u16) -> Option<Arc<Backlog>> {
+        self.listeners.lock().get(&port)?.upgrade()
+    }
+}
+
+/// One guest's network: its gateway, its own listeners, and what its policy allows.
+pub struct Network {
+    gateway: Box<dyn Fn(Stream) + Send + Sync>,
+    inside: Arc<Inside>,
+    egress: Option<Arc<Egress>>,
+}
+
+impl Network {
+    /// A network with no way out, in which `gateway` receives the far end of each connection to [`GATEWAY`].
+    pub fn new(gateway: impl Fn(Stream) + Send + Sync + 'static) -> Self {
+        let (sockets, connections) = (Semaphore::new(MAX_SOCKETS).into(), Semaphore::new(MAX_CONNECTIONS).into());
+        let inside = Arc::new(Inside { listeners: Mutex::default(), sockets, connections });
+        Self { gateway: Box::new(gateway), inside, egress: None }
+    }
+
+    /// Adds a way out, to where `policy` allows.
+    pub fn with_egress(self, policy: Policy, owner: impl Owner) -> Self {
+        Self { egress: Some(Arc::new(Egress::new(policy, owner))), ..self }
+    }
+
+    /// The way in.
+    pub fn entrance(&self) -> Entrance {
+        Entrance(Arc::downgrade(&self.inside))
+    }
+
+    /// Fails at once if `to` is denied. A connection that leaves the network is made in the background; see
+    /// [`Stream::opened`].
+    pub fn connect(&self, to: SocketAddr) -> Result<Stream, NetError> {
+        let to = SocketAddr::new(to.ip().to_canonical(), to.port());
+        let (near, far) = self.inside.pair()?;
+        match (self.inside.backlog(to.port()).filter(|_| to.ip().is_loopback()), &self.egress) {
+            _ if to == GATEWAY => (self.gateway)(far),
+            (_, Some(egress)) if to == DIALER => {
+                egress.owner.spawn(Box::pin(dialer::serve(egress.clone(), self.entrance(), far)));
+            }
+            (Some(backlog), _) => backlog.push(far),
+            (None, Some(egress)) => {
+                egress.admit(to).map_err(|Fault(error, _)| error)?;
+                far.hold();
+                egress.owner.spawn(Box::pin(egress.clone().carry(far, to)));
+            }
+            (None, None) => return Err(NetError::Refused),
         }
         Ok(near)
     }
 
+    /// Starts to find the addresses of `name` that the guest may connect to.
+    pub fn lookup(&self, name: String) -> Result<Lookup, NetError> {
+        let (egress, place) = (self.egress.as_ref().ok_or(NetError::Denied)?, permit(&self.inside.connections)?);
+        if name.len() > 256 {
+            return Err(NetError::UnknownName);
+        }
+        let ((reply, lookup), asked) = (oneshot::channel(), egress.clone());
+        egress.owner.spawn(Box::pin(async move {
+            let found = asked.lookup(&name).await.map_err(|Fault(error, _)| error);
+            drop(place);
+            let _ = reply.send(found.map(|found| found.into_iter().map(|(address, _)| address).collect()));
+        }));
+        Ok(lookup)
+    }
+
     /// Listens on `port`, or on a free one if it is 0.
     pub fn listen(&self, port: u16) -> Result<Listener, NetError> {
-        let permit = permit(&self.sockets)?;
-        let mut listeners = self.listeners.lock();
+        let permit = permit(&self.inside.sockets)?;
+        let mut listeners = self.inside.listeners.lock();
         listeners.retain(|_, backlog| backlog.strong_count() > 0);
         let mut candidates = if port == 0 { FIRST_EPHEMERAL_PORT..=u16::MAX } else { port..=port };
         let port = candidates.find(|port| !listeners.contains_key(port)).ok_or(NetError::InUse)?;
         let backlog = Arc::new(Backlog::default());
         listeners.insert(port, Arc::downgrade(&backlog));
         Ok(Listener { port, backlog, _permit: permit })
+    }
+}
+
+/// Connects to a guest's listeners from outside. It leads nowhere once the guest is gone, and by default.
+#[derive(Clone, Default)]
+pub struct Entrance(Weak<Inside>);
+
+impl Entrance {
+    /// The far end of a connection that now waits for the guest to accept it.
+    pub fn connect(&self, port: u16) -> Result<Stream, NetError> {
+        let inside = self.0.upgrade().ok_or(NetError::Refused)?;
+        let (backlog, (near, far)) = (inside.backlog(port).ok_or(NetError::Refused)?, inside.pair()?);
+        backlog.push(near);
+        Ok(far)
+    }
+
+    fn is_listening(&self, port: u16) -> bool {
+        self.0.upgrade().is_some_and(|inside| inside.backlog(port).is_some())
+    }
+
+    fn hand_over(&self, port: u16, stream: Stream) {
+        if let Some(backlog) = self.0.upgrade().and_then(|inside| inside.backlog(port)) {
+            backlog.push(stream);
+        }
     }
 }
 
@@ -107,11 +203,10 @@ mod tests {
     }
 
     #[test]
-    fn only_the_gateway_and_own_listeners_are_reachable() {
+    fn with_no_way_out_only_the_gateway_and_own_listeners_are_reachable() {
         let network = Network::new(drop);
         assert!(network.connect(GATEWAY).is_ok());
         assert_eq!(connect(&network, "127.0.0.1:8080").err(), Some(NetError::Refused));
-        assert_eq!(connect(&network, "192.0.2.1:80").err(), Some(NetError::Denied));
 
         let listener = network.listen(8080).unwrap();
         assert!(connect(&network, "[::1]:8080").is_ok());

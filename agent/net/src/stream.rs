@@ -4,6 +4,7 @@
 //! stream holds no buffer.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::OwnedSemaphorePermit;
 
+use crate::NetError;
+
 /// The most bytes that wait in one direction of a stream.
 pub const BUFFER_BYTES: usize = 64 << 10;
 
@@ -21,6 +24,10 @@ pub const BUFFER_BYTES: usize = 64 << 10;
 struct Pipe {
     data: VecDeque<u8>,
     closed: bool,
+    /// Takes nothing yet, because the connection is still being made.
+    opening: bool,
+    /// What the reader gets in place of the end of the stream.
+    fault: Option<NetError>,
     reader: Option<Waker>,
     writer: Option<Waker>,
 }
@@ -33,7 +40,10 @@ impl Pipe {
     }
 
     fn room(&self) -> io::Result<usize> {
-        if self.closed { Err(ErrorKind::BrokenPipe.into()) } else { Ok(BUFFER_BYTES - self.data.len()) }
+        if self.closed {
+            return Err(ErrorKind::BrokenPipe.into());
+        }
+        Ok(if self.opening { 0 } else { BUFFER_BYTES - self.data.len() })
     }
 }
 
@@ -76,6 +86,9 @@ impl Stream {
         let mut pipe = self.incoming();
         if pipe.data.is_empty() && !pipe.closed {
             return Err(ErrorKind::WouldBlock.into());
+        }
+        if let Some(fault) = pipe.fault.filter(|_| pipe.data.is_empty()) {
+            return Err(io::Error::other(fault));
         }
         let count = limit.min(pipe.data.len());
         let (front, back) = pipe.data.as_slices();
@@ -137,6 +150,65 @@ impl Stream {
         }
     }
 
+    /// Ready when the connection has been made, or has failed to be.
+    pub fn poll_open(&self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.outgoing().opening { self.poll_writable(cx).map(drop) } else { Poll::Ready(()) }
+    }
+
+    /// Whether the connection could be made. `None` while that is still being tried.
+    pub fn opened(&self) -> Option<Result<(), NetError>> {
+        let (opening, closed) = {
+            let pipe = self.outgoing();
+            (pipe.opening, pipe.closed)
+        };
+        match (opening, closed) {
+            (false, _) => Some(Ok(())),
+            (true, false) => None,
+            (true, true) => Some(Err(self.incoming().fault.unwrap_or(NetError::Reset))),
+        }
+    }
+
+    /// Holds back the other end's writes until [`open`](Self::open).
+    pub(crate) fn hold(&self) {
+        self.incoming().opening = true;
+    }
+
+    pub(crate) fn open(&self) {
+        let mut pipe = self.incoming();
+        pipe.opening = false;
+        wake(&mut pipe.writer);
+    }
+
+    /// Ends the connection. The other end reads what was written, and then `error`.
+    pub(crate) fn fail(&self, error: NetError) {
+        let mut pipe = self.outgoing();
+        if !pipe.closed {
+            pipe.fault = Some(error);
+            pipe.close();
+        }
+        drop(pipe);
+        self.close_read();
+    }
+
+    /// Writes all of `bytes`.
+    pub(crate) async fn send(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            poll_fn(|cx| self.poll_writable(cx)).await;
+            bytes = &bytes[self.try_write([bytes])?..];
+        }
+        Ok(())
+    }
+
+    /// Returns once the other end reads no more. Only the task that writes may wait for this.
+    pub(crate) async fn abandoned(&self) {
+        poll_fn(|cx| {
+            let mut pipe = self.outgoing();
+            pipe.writer = Some(cx.waker().clone());
+            if pipe.closed { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await
+    }
+
     /// Discards what is waiting, and makes the other end's writes fail.
     pub fn close_read(&self) {
         let mut pipe = self.incoming();
@@ -193,13 +265,13 @@ impl AsyncWrite for Stream {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     use tokio::sync::Semaphore;
 
     use super::*;
 
-    fn pair() -> (Stream, Stream) {
+    pub(crate) fn pair() -> (Stream, Stream) {
         Stream::pair(Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap())
     }
 

@@ -24,7 +24,7 @@ pub use arena::Allocator;
 pub use code::{CompileError, MAX_MODULE_BYTES, ModuleDigest, PARTIAL_PREFIX, compile};
 pub use context::{Launch, Output};
 pub use engine::{Target, engine_id};
-pub use files::{FileError, FileTree, Files};
+pub use files::{AUTHORITIES, FileError, FileTree, Files};
 pub use guest::{End, Guest, Meter, Step};
 pub use program::{LoadError, Loading, Program, Runtime};
 pub use wait::{Ticker, Timers};

@@ -41,7 +41,7 @@ impl Device {
             quota: u64::MAX,
             install_timeout: Duration::from_secs(60),
         };
-        Ok(Self { delivery: Delivery::start(settings, site.cluster.config())?, site })
+        Ok(Self { delivery: Delivery::start(settings, site.cluster.config(), None)?, site })
     }
 
     async fn begin(&self, user: &str, name: &str, version: u64, objects: &[Value]) -> Result<Contents> {

@@ -77,11 +77,18 @@ impl Cluster {
         }
     }
 
-    /// The live state of the operators in `scope`.
-    pub async fn instances(&self, scope: Scope) -> Result<Vec<Object<InstanceStatus>>> {
+    /// The live state of the operators in `scope`, on the nodes that answer.
+    pub async fn instance_list(&self, scope: Scope) -> Result<List<InstanceStatus>> {
         let namespace =
             self.namespace_in(scope).map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
-        Ok(self.ask::<List<_>>(Method::GET, &format!("{namespace}/instances"), Vec::new()).await?.items)
+        Ok(self.ask(Method::GET, &format!("{namespace}/instances"), Vec::new()).await?)
+    }
+
+    /// [`instance_list`](Self::instance_list), with a warning for each node that does not answer.
+    pub async fn instances(&self, scope: Scope) -> Result<Vec<Object<InstanceStatus>>> {
+        let list = self.instance_list(scope).await?;
+        list.warnings.iter().for_each(|warning| self.warn(warning));
+        Ok(list.items)
     }
 
     /// The live state of one operator.

@@ -128,6 +128,7 @@ pub async fn ls(clusters: &Clusters, args: LsArgs) -> Result<()> {
             ("RESTARTS", operator.restarts.to_string()),
             ("MODULE", operator.module.as_deref().map_or("-".into(), short)),
             ("AGE", age(operator.created.as_ref())),
+            ("NODE", operator.node.clone().unwrap_or_else(|| "-".into())),
         ]);
         cells
     })
@@ -185,7 +186,7 @@ struct Usage {
 /// Runs `top`.
 pub async fn top(clusters: &Clusters, args: TopArgs) -> Result<()> {
     let measure = async |cluster: &Cluster| {
-        let before = by_identity(cluster.instances(args.scope).await?);
+        let before = by_identity(cluster.instance_list(args.scope).await?.items);
         let started = Instant::now();
         tokio::time::sleep(SAMPLE).await;
         let after = cluster.instances(args.scope).await?;
@@ -214,6 +215,7 @@ pub async fn top(clusters: &Clusters, args: TopArgs) -> Result<()> {
             ("SWAPPED", bytes(usage.live.swapped_bytes)),
             ("SWAP-OUTS", usage.live.swap_outs.to_string()),
             ("NEXT WAKE", usage.live.next_wake_millis.map_or("-".into(), |millis| span(Duration::from_millis(millis)))),
+            ("NODE", usage.live.node.clone()),
         ]);
         cells
     })

@@ -19,7 +19,7 @@ pub struct Args {
     /// The operator
     #[arg(value_parser = names::operator)]
     name: String,
-    /// Keep printing new lines, until the operator is deleted
+    /// Keep printing new lines, until the operator is deleted or moves to another node
     #[arg(short, long)]
     follow: bool,
     /// Start with only this many of the latest lines; -1 means all

@@ -45,7 +45,8 @@ impl Fields<'_> {
             "limits.memory" => self.memory_limit as f64,
             // A guest has one thread, so one core is all that it can use.
             "limits.cpu" => self.cpu.unwrap_or(1.0),
-            other => return Err(format!("an operator has no resource {other:?}; use limits.memory or limits.cpu")),
+            "limits.ephemeral-storage" => self.desired.spec.resources.limits.scratch_bytes().unwrap_or_default() as f64,
+            other => return Err(format!("an operator has no resource {other:?}; use a limit, such as limits.memory")),
         };
         let divisor = selector.divisor.as_ref().map(|divisor| divisor.0.as_str()).filter(|divisor| *divisor != "0");
         let divisor = Amount::from(divisor.unwrap_or("1")).value().map_err(|error| error.to_string())?;
@@ -54,9 +55,10 @@ impl Fields<'_> {
     }
 }
 
-/// The arguments, starting with the operator's name, and the environment.
+/// The arguments, starting with the operator's name, and the environment, in which `given` is the host's to set.
 pub async fn resolve(
     fields: &Fields<'_>,
+    given: Option<(String, String)>,
     objects: &mut Objects<'_>,
 ) -> Result<(Vec<String>, Vec<(String, String)>), Failure> {
     let mut room = MAX_BYTES;
@@ -83,6 +85,7 @@ pub async fn resolve(
         }
     }
     env.insert("KUBECONFIG".into(), KUBECONFIG.into());
+    env.extend(given);
 
     let mut args = vec![fields.operator.name.clone()];
     for arg in &fields.desired.spec.args {

@@ -12,6 +12,7 @@ use hibernal_scheduler::{Policy, Priority, Settings};
 
 use crate::failure::Failure;
 use crate::host::Host;
+use crate::network::Plan;
 use crate::operator::{Desired, Operator};
 use crate::programs::Claim;
 use objects::Objects;
@@ -57,6 +58,7 @@ pub struct Prepared {
     pub args: Vec<String>,
     pub env: Vec<(String, String)>,
     pub files: Files,
+    pub network: Plan,
     pub memory_limit: u64,
 }
 
@@ -73,16 +75,21 @@ pub async fn prepare(
     let memory_limit = spec.resources.limits.memory_bytes();
     let memory_limit =
         memory_limit.map_err(|error| Failure::invalid_spec(format!("spec.resources.limits.memory: {error}")))?;
+    let scratch = spec.resources.limits.scratch_bytes();
+    let scratch =
+        scratch.map_err(|error| Failure::invalid_spec(format!("spec.resources.limits.ephemeral-storage: {error}")))?;
+    let network = Plan::of(&operator.name, spec)?;
     check_name("spec.serviceAccountName", spec.service_account())?;
     spec.module.pull_secrets.iter().try_for_each(|secret| check_name("spec.module.pullSecrets", &secret.name))?;
 
-    let module = host.sources.resolve(operator, desired).await?;
+    let module = host.sources.resolve(operator.as_wanter(), desired).await?;
     let program = host.programs.get(claim.insert(host.programs.claim(module.digest)), &module, compiling).await?;
 
     let _turn = host.lookups.acquire().await;
     let mut objects = Objects::new(host.setup.client.clone(), &operator.namespace);
     let fields = env::Fields { operator, desired, node: &host.setup.node_name, memory_limit, cpu: tuning.cpu };
-    let (args, env) = env::resolve(&fields, &mut objects).await?;
-    let files = Files::new(volumes::tree(spec, &mut objects).await?);
-    Ok(Prepared { desired: desired.clone(), tuning, digest: module.digest, program, args, env, files, memory_limit })
+    let (args, env) = env::resolve(&fields, network.variable(), &mut objects).await?;
+    let files = Files::new(volumes::tree(spec, &mut objects).await?, scratch);
+    let (desired, digest) = (desired.clone(), module.digest);
+    Ok(Prepared { desired, tuning, digest, program, args, env, files, network, memory_limit })
 }

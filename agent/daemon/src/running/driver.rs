@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use hibernal_gateway::Gateway;
 use hibernal_sandbox::{End, Guest, Step};
-use hibernal_scheduler::{Entry, Request, Ticker, Time, Timers};
+use hibernal_scheduler::{Entry, Priority, Request, Ticker, Time, Timers};
 use hibernal_swap::Interrupt;
 use tokio::sync::watch;
 
 use super::cpu::{self, Throttle};
-use super::signal::Flag;
+use super::lanes::{self, Appetite};
+use super::signal::{Flag, Signal};
 use super::state::Whereabouts;
 use super::swapper::{Refusal, Swapper};
 use super::{Health, Running};
@@ -41,6 +42,25 @@ impl From<Failure> for Over {
     }
 }
 
+/// Steps a guest once, and again for as long as it computes within `length`. Gives the CPU time that this took.
+fn turn(mut swapper: Box<Swapper>, signal: &Arc<Signal>, length: Duration) -> (Box<Swapper>, Step, Duration) {
+    let (waker, began) = (Waker::from(signal.clone()), Instant::now());
+    let (step, used) = cpu::timed(|| {
+        loop {
+            // A guest may be stopped while it queues for a lane.
+            if signal.is(Flag::Stop) {
+                return Step::Yielded;
+            }
+            signal.take(Flag::Woken);
+            let step = swapper.guest.step(&waker);
+            if step != Step::Yielded || began.elapsed() >= length {
+                return step;
+            }
+        }
+    });
+    (swapper, step, used)
+}
+
 pub struct Driver {
     host: Arc<Host>,
     operator: Arc<Operator>,
@@ -49,6 +69,8 @@ pub struct Driver {
     health: watch::Sender<Health>,
     /// While the guest is swapped, the memory that it took before.
     swapped: Option<u64>,
+    /// When the guest began, until its first request has been logged.
+    began: Option<Instant>,
 }
 
 impl Driver {
@@ -59,7 +81,7 @@ impl Driver {
         gateway: Gateway,
         health: watch::Sender<Health>,
     ) -> Self {
-        Self { host, operator, running, gateway, health, swapped: None }
+        Self { host, operator, running, gateway, health, swapped: None, began: Some(Instant::now()) }
     }
 
     pub async fn run(mut self, guest: Box<Guest>, grant: Grant) -> Over {
@@ -72,13 +94,23 @@ impl Driver {
 
     async fn drive(&mut self, mut swapper: Box<Swapper>, grant: Grant) -> Result<std::convert::Infallible, Over> {
         let signal = self.running.signal.clone();
-        let waker = Waker::from(signal.clone());
         let mut grant = Some(grant);
         let mut busy_since = Instant::now();
-        let mut throttle = Throttle::new(busy_since);
+        let (mut throttle, mut appetite) = (Throttle::new(busy_since), Appetite::default());
         while !signal.is(Flag::Stop) {
-            signal.take(Flag::Woken);
-            let (step, used) = cpu::timed(|| swapper.guest.step(&waker));
+            // A node that thaws may be past its Lease and not know yet. The controller is about to stop the guest.
+            if self.gateway.is_fenced() {
+                signal.any(&[Flag::Stop]).await;
+                break;
+            }
+            let (step, used);
+            (swapper, step, used) = if appetite.is_computing() {
+                let signal = signal.clone();
+                Box::pin(lanes::run(self.priority(), move || turn(swapper, &signal, lanes::TURN))).await?
+            } else {
+                turn(swapper, &signal, Duration::ZERO)
+            };
+            appetite.used(used);
             self.operator.counters.cpu_nanos.fetch_add(used.as_nanos() as u64, Relaxed);
             let rest_until = throttle.charge(used, *self.running.cpu.lock(), Instant::now());
             let blocked = match step {
@@ -100,11 +132,17 @@ impl Driver {
                 None => {}
             }
             if blocked {
+                let began = Instant::now();
                 swapper = self.wait(swapper).await?;
                 busy_since = Instant::now();
+                appetite.waited(busy_since - began, self.priority());
             }
         }
         Err(Over::Stopped)
+    }
+
+    fn priority(&self) -> Priority {
+        self.running.schedule.lock().settings().priority
     }
 
     fn set_health(&self, health: Health) {
@@ -119,7 +157,12 @@ impl Driver {
         }
     }
 
-    fn blocked(&self, timers: &hibernal_sandbox::Timers) {
+    fn blocked(&mut self, timers: &hibernal_sandbox::Timers) {
+        if let Some((began, asked)) = self.began.zip(self.gateway.first_request()) {
+            self.began = None;
+            let millis = (asked - began).as_secs_f64() * 1e3;
+            tracing::debug!("{}: its first API request came after {millis:.1} ms", self.operator.key());
+        }
         let clock = self.host.clock;
         let tickers: Vec<_> = timers
             .tickers
@@ -238,7 +281,7 @@ impl Driver {
     }
 
     async fn swap_in(&mut self, mut swapper: Box<Swapper>, bytes: u64) -> Result<Box<Swapper>, Over> {
-        let priority = self.running.schedule.lock().settings().priority;
+        let priority = self.priority();
         let _grant = tokio::select! {
             biased;
             grant = self.host.governor.admit(Request { entry: Entry::Wake, priority, bytes }) => grant,

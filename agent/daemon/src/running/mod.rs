@@ -2,6 +2,7 @@
 
 mod cpu;
 mod driver;
+mod lanes;
 mod signal;
 mod state;
 mod swapper;
@@ -20,6 +21,7 @@ use tokio_util::sync::DropGuard;
 use crate::failure::Failure;
 use crate::host::Host;
 use crate::launch::{self, Prepared, Tuning};
+use crate::network::{Door, Warden, Work};
 use crate::operator::{Operator, Phase};
 use driver::{Driver, Over};
 pub use state::Running;
@@ -56,21 +58,31 @@ fn gateway_failure(error: &hibernal_gateway::Error) -> Failure {
 
 /// Opens the guest's gateway, waits for memory, and starts it.
 pub async fn start(host: &Arc<Host>, operator: &Arc<Operator>, prepared: Prepared) -> Result<Instance, Failure> {
-    let Prepared { desired, tuning, digest, program, args, env, files, memory_limit } = prepared;
+    let Prepared { desired, tuning, digest, program, args, env, files, network: plan, memory_limit } = prepared;
     let clock = host.clock;
     let schedule = Arc::new(Mutex::new(Schedule::new(tuning.settings, host.disk(), clock.now())));
     let identity =
         Identity { namespace: operator.namespace.clone(), service_account: desired.spec.service_account().into() };
+    let work: Work = Arc::new({
+        let (schedule, host) = (schedule.clone(), host.clone());
+        move || {
+            schedule.lock().work(host.clock.now());
+            host.trimmer.after_work();
+        }
+    });
     let gateway = {
         let _turn = host.lookups.acquire().await;
-        let (schedule, host_of_guest) = (schedule.clone(), host.clone());
+        let work = work.clone();
         let observe = move |activity| {
             if activity == Activity::Work {
-                schedule.lock().work(clock.now());
-                host_of_guest.trimmer.after_work();
+                work();
             }
         };
         Gateway::open(host.upstream.clone(), identity, observe).await.map_err(|error| gateway_failure(&error))?
+    };
+    let door = match plan.exposure {
+        Some(exposure) => Some(Door::open(host, operator, exposure).await?),
+        None => None,
     };
 
     // A guest touches about half of its code as it starts.
@@ -89,6 +101,11 @@ pub async fn start(host: &Arc<Host>, operator: &Arc<Operator>, prepared: Prepare
         let (gateway, control, helpers) = (gateway.clone(), host.control.clone(), helpers.clone());
         move |stream| drop(control.spawn(helpers.clone().run_until_cancelled_owned(gateway.serve(stream))))
     });
+    if let Some(door) = door {
+        door.lead_to(network.entrance(), work.clone());
+    }
+    let warden = Warden::new(host.clone(), operator.clone(), helpers.clone(), work, files.clone(), &env);
+    let network = warden.guard(network, plan.rules);
     let output = Arc::new({
         let operator = operator.clone();
         move |bytes: &[u8]| operator.log.write(bytes)

@@ -1,6 +1,7 @@
 //! The gateway against a real API server, behind a relay that can cut and stall its connections.
 
 mod equivalence;
+mod fence;
 mod identity;
 mod outages;
 mod requests;

@@ -19,20 +19,25 @@ pub(super) enum Errno {
     Again = 6,
     BadDescriptor = 8,
     ConnectionRefused = 14,
+    ConnectionReset = 15,
     Exists = 20,
     Fault = 21,
+    HostUnreachable = 23,
     Invalid = 28,
     IsFolder = 31,
     TooManyFiles = 33,
     NameTooLong = 37,
     NotFound = 44,
+    NoSpace = 51,
     NotFolder = 54,
+    NotEmpty = 55,
     NotSocket = 57,
     NotSupported = 58,
     NotPermitted = 63,
     Pipe = 64,
     ReadOnly = 69,
     NotSeekable = 70,
+    TimedOut = 73,
 }
 
 pub(super) type Outcome<T = ()> = Result<T, Errno>;
@@ -52,6 +57,10 @@ impl From<FileError> for Errno {
             FileError::TooLong => Self::NameTooLong,
             FileError::ReadOnly => Self::ReadOnly,
             FileError::IsFolder => Self::IsFolder,
+            FileError::NotEmpty => Self::NotEmpty,
+            FileError::Full => Self::NoSpace,
+            FileError::Invalid => Self::Invalid,
+            FileError::NotWritable => Self::BadDescriptor,
         }
     }
 }
@@ -63,13 +72,20 @@ impl From<NetError> for Errno {
             NetError::Denied => Self::Access,
             NetError::InUse => Self::AddressInUse,
             NetError::TooManySockets => Self::TooManyFiles,
+            NetError::UnknownName | NetError::Unreachable => Self::HostUnreachable,
+            NetError::TimedOut => Self::TimedOut,
+            NetError::Reset => Self::ConnectionReset,
         }
     }
 }
 
 impl From<io::Error> for Errno {
     fn from(error: io::Error) -> Self {
-        if error.kind() == ErrorKind::WouldBlock { Self::Again } else { Self::Pipe }
+        match error.downcast::<NetError>() {
+            Ok(error) => error.into(),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Self::Again,
+            Err(_) => Self::Pipe,
+        }
     }
 }
 

@@ -16,6 +16,7 @@ pub(super) enum Object {
     Node {
         node: Node,
         position: u64,
+        append: bool,
     },
     Stream(Stream),
     Listener(Listener),
@@ -26,14 +27,14 @@ impl Object {
     pub(super) fn filetype(&self) -> u64 {
         match self {
             Self::Input | Self::Output => 0,
-            Self::Root(node) | Self::Node { node, .. } => filetype(node),
+            Self::Root(node) | Self::Node { node, .. } => filetype(node.is_folder()),
             Self::Stream(_) | Self::Listener(_) => 6,
         }
     }
 }
 
-pub(super) fn filetype(node: &Node) -> u64 {
-    if node.content.is_some() { 4 } else { 3 }
+pub(super) fn filetype(is_folder: bool) -> u64 {
+    if is_folder { 3 } else { 4 }
 }
 
 pub(super) struct Descriptor {

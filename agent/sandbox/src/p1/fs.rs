@@ -10,16 +10,36 @@ use crate::limits::MAX_TRANSFER_BYTES;
 
 const OPEN_CREATE: u32 = 1;
 const OPEN_DIRECTORY: u32 = 2;
+const OPEN_EXCLUSIVE: u32 = 4;
 const OPEN_TRUNCATE: u32 = 8;
+pub(super) const FLAG_APPEND: u32 = 1;
 const RIGHT_TO_WRITE: u64 = 1 << 6;
 
 fn write_stat(mem: &mut Mem, at: u32, node: &Node) -> Outcome {
-    let time = node.modified.as_nanos() as u64;
-    mem.write_u64s(at, [1, node.inode(), filetype(node), 1, node.size(), time, time, time])
+    let time = node.modified().as_nanos() as u64;
+    mem.write_u64s(at, [1, node.inode(), filetype(node.is_folder()), 1, node.size(), time, time, time])
 }
 
-fn find(mem: &Mem, host: &Host, fd: u32, path: u32, path_len: u32) -> Outcome<Node> {
-    Ok(host.launch.files.find(host.abi.descriptors.node(fd, Errno::NotFolder)?, mem.text(path, path_len)?)?)
+/// The folder that a path starts from, and the path.
+fn place<'a>(mem: &'a Mem, host: &'a Host, fd: u32, path: u32, len: u32) -> Outcome<(&'a Node, &'a str)> {
+    Ok((host.abi.descriptors.node(fd, Errno::NotFolder)?, mem.text(path, len)?))
+}
+
+fn find(mem: &Mem, host: &Host, fd: u32, path: u32, len: u32) -> Outcome<Node> {
+    let (from, path) = place(mem, host, fd, path, len)?;
+    Ok(host.launch.files.find(from, path)?)
+}
+
+fn remove(mem: &Mem, host: &Host, fd: u32, path: u32, len: u32, is_folder: bool) -> Outcome {
+    let (from, path) = place(mem, host, fd, path, len)?;
+    Ok(host.launch.files.remove(from, path, is_folder)?)
+}
+
+/// Writes an `iovec` array at `offset` or else at the end. Counts the bytes, and says where they end.
+pub(super) fn write_at(mem: &Mem, node: &Node, offset: Option<u64>, iovecs: u32, count: u32) -> Outcome<(usize, u64)> {
+    let parts: Vec<_> = mem.iovecs(iovecs, count, MAX_TRANSFER_BYTES)?.into_iter().map(|part| &mem.0[part]).collect();
+    let bytes = parts.concat();
+    Ok((bytes.len(), node.write(offset, &bytes)?))
 }
 
 /// Reads from `offset` into an `iovec` array, and counts the bytes.
@@ -31,7 +51,7 @@ pub(super) fn read_at(mem: &mut Mem, node: &Node, offset: u64, iovecs: u32, coun
 }
 
 fn seek(host: &mut Host, fd: u32, offset: i64, whence: u32) -> Outcome<u64> {
-    let Object::Node { node, position } = &mut host.abi.descriptors.get_mut(fd)?.object else {
+    let Object::Node { node, position, .. } = &mut host.abi.descriptors.get_mut(fd)?.object else {
         return Err(Errno::NotSeekable);
     };
     let from = [0, *position, node.size()].get(whence as usize).copied();
@@ -49,15 +69,17 @@ pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
             let Object::Root(_) = host.abi.descriptors.get(fd)?.object else { return Err(Errno::BadDescriptor) };
             if len == 0 { Err(Errno::NameTooLong) } else { mem.write(out, b"/") }
         }
-        path_open(fd: u32, _lookup: u32, path: u32, len: u32, flags: u32, rights: u64, _inherited: u64, _fdflags: u32, out: u32) {
+        path_open(fd: u32, _lookup: u32, path: u32, len: u32, flags: u32, rights: u64, _inherited: u64, fdflags: u32, out: u32) {
             let access = Access {
                 create: flags & OPEN_CREATE != 0,
-                write: flags & OPEN_TRUNCATE != 0 || rights & RIGHT_TO_WRITE != 0,
+                exclusive: flags & OPEN_EXCLUSIVE != 0,
+                truncate: flags & OPEN_TRUNCATE != 0,
+                write: rights & RIGHT_TO_WRITE != 0,
                 folder: flags & OPEN_DIRECTORY != 0,
             };
-            let from = host.abi.descriptors.node(fd, Errno::NotFolder)?;
-            let node = host.launch.files.open(from, mem.text(path, len)?, access)?;
-            mem.write_u32(out, host.abi.descriptors.open(Object::Node { node, position: 0 }, false)?)
+            let (from, path) = place(&mem, host, fd, path, len)?;
+            let (node, append) = (host.launch.files.open(from, path, access)?, fdflags & FLAG_APPEND != 0);
+            mem.write_u32(out, host.abi.descriptors.open(Object::Node { node, position: 0, append }, false)?)
         }
         path_filestat_get(fd: u32, _lookup: u32, path: u32, len: u32, out: u32) {
             let node = find(&mem, host, fd, path, len)?;
@@ -83,12 +105,12 @@ pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
             mem.write_u64s(out, [seek(host, fd, 0, 1)?])
         }
         fd_readdir(fd: u32, buffer: u32, size: u32, cookie: u64, out: u32) {
-            let nodes = host.launch.files.list(host.abi.descriptors.node(fd, Errno::NotFolder)?)?;
+            let listing = host.launch.files.list(host.abi.descriptors.node(fd, Errno::NotFolder)?)?;
             let mut entries = Vec::new();
-            for (next, node) in (1..).zip(&nodes).skip(cookie as usize) {
-                let length_and_type = node.name().len() as u64 | filetype(node) << 32;
-                entries.extend([next, node.inode(), length_and_type].map(u64::to_le_bytes).as_flattened());
-                entries.extend(node.name().as_bytes());
+            for (next, listed) in (1..).zip(&listing).skip(cookie as usize) {
+                let length_and_type = listed.name.len() as u64 | filetype(listed.is_folder) << 32;
+                entries.extend([next, listed.inode, length_and_type].map(u64::to_le_bytes).as_flattened());
+                entries.extend(listed.name.as_bytes());
             }
             // A full buffer, even with a cut entry, is how the guest knows to ask again.
             entries.truncate(size as usize);
@@ -99,21 +121,32 @@ pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
         fd_sync(fd: u32) { host.abi.descriptors.get(fd).map(drop) }
         fd_datasync(fd: u32) { host.abi.descriptors.get(fd).map(drop) }
 
-        fd_allocate(_fd: u32, _offset: u64, _len: u64) { Err(Errno::ReadOnly) }
-        fd_filestat_set_size(_fd: u32, _size: u64) { Err(Errno::ReadOnly) }
-        fd_filestat_set_times(_fd: u32, _accessed: u64, _modified: u64, _flags: u32) { Err(Errno::ReadOnly) }
-        fd_pwrite(_fd: u32, _iovecs: u32, _count: u32, _offset: u64, _out: u32) { Err(Errno::BadDescriptor) }
+        fd_allocate(fd: u32, offset: u64, len: u64) {
+            let node = host.abi.descriptors.node(fd, Errno::BadDescriptor)?;
+            Ok(node.resize(node.size().max(offset.saturating_add(len)))?)
+        }
+        fd_filestat_set_size(fd: u32, size: u64) { Ok(host.abi.descriptors.node(fd, Errno::BadDescriptor)?.resize(size)?) }
+        fd_pwrite(fd: u32, iovecs: u32, count: u32, offset: u64, out: u32) {
+            let node = host.abi.descriptors.node(fd, Errno::NotSeekable)?;
+            let (written, _) = write_at(&mem, node, Some(offset), iovecs, count)?;
+            mem.write_u32(out, written)
+        }
         path_create_directory(fd: u32, path: u32, len: u32) {
-            Err(if find(&mem, host, fd, path, len).is_ok() { Errno::Exists } else { Errno::ReadOnly })
+            let (from, path) = place(&mem, host, fd, path, len)?;
+            Ok(host.launch.files.create_folder(from, path)?)
         }
+        path_remove_directory(fd: u32, path: u32, len: u32) { remove(&mem, host, fd, path, len, true) }
+        path_unlink_file(fd: u32, path: u32, len: u32) { remove(&mem, host, fd, path, len, false) }
+        path_rename(fd: u32, old: u32, old_len: u32, to: u32, new: u32, new_len: u32) {
+            Ok(host.launch.files.rename(place(&mem, host, fd, old, old_len)?, place(&mem, host, to, new, new_len)?)?)
+        }
+
+        fd_filestat_set_times(_fd: u32, _accessed: u64, _modified: u64, _flags: u32) { Err(Errno::NotSupported) }
         path_filestat_set_times(_fd: u32, _lookup: u32, _path: u32, _len: u32, _accessed: u64, _modified: u64, _flags: u32) {
-            Err(Errno::ReadOnly)
+            Err(Errno::NotSupported)
         }
-        path_link(_fd: u32, _lookup: u32, _old: u32, _old_len: u32, _to: u32, _new: u32, _new_len: u32) { Err(Errno::ReadOnly) }
-        path_remove_directory(_fd: u32, _path: u32, _len: u32) { Err(Errno::ReadOnly) }
-        path_rename(_fd: u32, _old: u32, _old_len: u32, _to: u32, _new: u32, _new_len: u32) { Err(Errno::ReadOnly) }
-        path_symlink(_old: u32, _old_len: u32, _fd: u32, _new: u32, _new_len: u32) { Err(Errno::ReadOnly) }
-        path_unlink_file(_fd: u32, _path: u32, _len: u32) { Err(Errno::ReadOnly) }
+        path_link(_fd: u32, _lookup: u32, _old: u32, _old_len: u32, _to: u32, _new: u32, _new_len: u32) { Err(Errno::NotSupported) }
+        path_symlink(_old: u32, _old_len: u32, _fd: u32, _new: u32, _new_len: u32) { Err(Errno::NotSupported) }
     }
     Ok(())
 }

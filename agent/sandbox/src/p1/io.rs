@@ -17,7 +17,7 @@ async fn read(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: u
     match object {
         Object::Input => Ok(0),
         Object::Root(_) => Err(Errno::IsFolder),
-        Object::Node { node, position } => {
+        Object::Node { node, position, .. } => {
             fs::read_at(mem, node, *position, iovecs, count).inspect(|read| *position += *read as u64)
         }
         Object::Stream(stream) => {
@@ -33,6 +33,11 @@ async fn read(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: u
 }
 
 async fn write(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: u32) -> Outcome<usize> {
+    if let Object::Node { node, position, append } = &mut host.abi.descriptors.get_mut(fd)?.object {
+        let written;
+        (written, *position) = fs::write_at(mem, node, (!*append).then_some(*position), iovecs, count)?;
+        return Ok(written);
+    }
     let Descriptor { object, nonblocking } = host.abi.descriptors.get(fd)?;
     if let (Object::Stream(stream), false) = (object, nonblocking) {
         host.shared.wait_for(|cx| stream.poll_writable(cx)).await;
@@ -40,7 +45,10 @@ async fn write(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: 
     let parts = mem.iovecs(iovecs, count, MAX_TRANSFER_BYTES)?.into_iter().map(|buffer| &mem.0[buffer]);
     match object {
         Object::Output => Ok(parts.inspect(|part| (host.launch.output)(part)).map(<[u8]>::len).sum()),
-        Object::Stream(stream) => Ok(stream.try_write(parts)?),
+        Object::Stream(stream) => {
+            stream.opened().transpose()?;
+            Ok(stream.try_write(parts)?)
+        }
         _ => Err(Errno::BadDescriptor),
     }
 }
@@ -90,7 +98,8 @@ pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
         }
         fd_fdstat_get(fd: u32, out: u32) {
             let Descriptor { object, nonblocking } = host.abi.descriptors.get(fd)?;
-            let flags = if *nonblocking { u64::from(FLAG_NONBLOCK) } else { 0 };
+            let append = if matches!(object, Object::Node { append: true, .. }) { fs::FLAG_APPEND } else { 0 };
+            let flags = u64::from(append | if *nonblocking { FLAG_NONBLOCK } else { 0 });
             mem.write_u64s(out, [object.filetype() | flags << 16, ALL_RIGHTS, ALL_RIGHTS])
         }
         fd_fdstat_set_flags(fd: u32, flags: u32) {

@@ -1,6 +1,5 @@
-//! `wasi:filesystem` on the guest's read-only files.
+//! `wasi:filesystem` on the guest's files.
 
-use bytes::Bytes;
 use wasmtime::Result;
 use wasmtime::component::Resource;
 use wasmtime_wasi::p2::bindings::clocks::wall_clock::Datetime;
@@ -9,10 +8,9 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
     self, Advice, DescriptorFlags, DescriptorStat, DescriptorType, DirectoryEntry, ErrorCode, MetadataHashValue,
     NewTimestamp, OpenFlags, PathFlags,
 };
-use wasmtime_wasi::p2::{
-    DynInputStream, DynOutputStream, FsError, FsResult, InputStream, Pollable, StreamError, StreamResult,
-};
+use wasmtime_wasi::p2::{DynInputStream, DynOutputStream, FsError, FsResult};
 
+use super::fs_streams::{Reader, Writer};
 use super::{Host, retype};
 use crate::FileError;
 use crate::files::{Access, Node};
@@ -20,25 +18,8 @@ use crate::limits::MAX_TRANSFER_BYTES;
 
 type Handle = Resource<types::Descriptor>;
 
-/// A folder that is being listed, and how many entries have been read.
-struct Listing(Node, usize);
-
-/// The part of a file that has not been read.
-struct Remainder(Bytes);
-
-#[async_trait::async_trait]
-impl Pollable for Remainder {
-    async fn ready(&mut self) {}
-}
-
-impl InputStream for Remainder {
-    fn read(&mut self, limit: usize) -> StreamResult<Bytes> {
-        if self.0.is_empty() {
-            return Err(StreamError::Closed);
-        }
-        Ok(self.0.split_to(limit.min(self.0.len()).min(MAX_TRANSFER_BYTES)))
-    }
-}
+/// A folder that is being listed, and the last name that was read.
+struct Listing(Node, String);
 
 fn code(error: FileError) -> ErrorCode {
     match error {
@@ -49,17 +30,22 @@ fn code(error: FileError) -> ErrorCode {
         FileError::TooLong => ErrorCode::NameTooLong,
         FileError::ReadOnly => ErrorCode::ReadOnly,
         FileError::IsFolder => ErrorCode::IsDirectory,
+        FileError::NotEmpty => ErrorCode::NotEmpty,
+        FileError::Full => ErrorCode::InsufficientSpace,
+        FileError::Invalid => ErrorCode::Invalid,
+        FileError::NotWritable => ErrorCode::BadDescriptor,
     }
 }
 
-fn kind(node: &Node) -> DescriptorType {
-    if node.content.is_some() { DescriptorType::RegularFile } else { DescriptorType::Directory }
+fn kind(is_folder: bool) -> DescriptorType {
+    if is_folder { DescriptorType::Directory } else { DescriptorType::RegularFile }
 }
 
 fn stat(node: &Node) -> DescriptorStat {
-    let time = Some(Datetime { seconds: node.modified.as_secs(), nanoseconds: node.modified.subsec_nanos() });
+    let modified = node.modified();
+    let time = Some(Datetime { seconds: modified.as_secs(), nanoseconds: modified.subsec_nanos() });
     DescriptorStat {
-        type_: kind(node),
+        type_: kind(node.is_folder()),
         link_count: 1,
         size: node.size(),
         data_access_timestamp: time,
@@ -80,6 +66,11 @@ impl Host {
     fn find(&self, from: &Handle, path: &str) -> FsResult<Node> {
         Ok(self.launch.files.find(self.node(from)?, path).map_err(code)?)
     }
+
+    fn writer(&mut self, file: &Handle, offset: Option<u64>) -> FsResult<Resource<DynOutputStream>> {
+        let node = Some(self.node(file)?).filter(|node| node.writable).ok_or(ErrorCode::BadDescriptor)?.clone();
+        Ok(self.abi.table.push::<DynOutputStream>(Box::new(Writer(node, offset)))?)
+    }
 }
 
 impl preopens::Host for Host {
@@ -93,43 +84,58 @@ impl types::Host for Host {
         error.downcast()
     }
 
-    fn filesystem_error_code(&mut self, _: Resource<wasmtime::Error>) -> Result<Option<ErrorCode>> {
-        Ok(None)
+    fn filesystem_error_code(&mut self, error: Resource<wasmtime::Error>) -> Result<Option<ErrorCode>> {
+        Ok(self.abi.table.get(&error)?.downcast_ref().copied().map(code))
     }
 }
 
-/// Calls that would change something.
-macro_rules! read_only {
+/// There are no links, and times cannot be set.
+macro_rules! unsupported {
     ($($name:ident($($type:ty),*) -> $result:ty;)*) => {$(
         async fn $name(&mut self, _: Handle, $(_: $type),*) -> FsResult<$result> {
-            Err(ErrorCode::ReadOnly.into())
+            Err(ErrorCode::Unsupported.into())
         }
     )*};
 }
 
 impl types::HostDescriptor for Host {
-    read_only! {
+    unsupported! {
         link_at(PathFlags, String, Handle, String) -> ();
-        remove_directory_at(String) -> ();
-        rename_at(String, Handle, String) -> ();
-        set_size(u64) -> ();
         set_times(NewTimestamp, NewTimestamp) -> ();
         set_times_at(PathFlags, String, NewTimestamp, NewTimestamp) -> ();
         symlink_at(String, String) -> ();
-        unlink_file_at(String) -> ();
-        write(Vec<u8>, u64) -> u64;
     }
 
-    fn write_via_stream(&mut self, _: Handle, _: u64) -> FsResult<Resource<DynOutputStream>> {
-        Err(ErrorCode::ReadOnly.into())
+    async fn write(&mut self, this: Handle, bytes: Vec<u8>, offset: u64) -> FsResult<u64> {
+        Ok(self.node(&this)?.write(Some(offset), &bytes).map_err(code)? - offset)
     }
 
-    fn append_via_stream(&mut self, _: Handle) -> FsResult<Resource<DynOutputStream>> {
-        Err(ErrorCode::ReadOnly.into())
+    fn write_via_stream(&mut self, this: Handle, offset: u64) -> FsResult<Resource<DynOutputStream>> {
+        self.writer(&this, Some(offset))
+    }
+
+    fn append_via_stream(&mut self, this: Handle) -> FsResult<Resource<DynOutputStream>> {
+        self.writer(&this, None)
+    }
+
+    async fn set_size(&mut self, this: Handle, size: u64) -> FsResult<()> {
+        Ok(self.node(&this)?.resize(size).map_err(code)?)
     }
 
     async fn create_directory_at(&mut self, this: Handle, path: String) -> FsResult<()> {
-        Err(if self.find(&this, &path).is_ok() { ErrorCode::Exist } else { ErrorCode::ReadOnly }.into())
+        Ok(self.launch.files.create_folder(self.node(&this)?, &path).map_err(code)?)
+    }
+
+    async fn remove_directory_at(&mut self, this: Handle, path: String) -> FsResult<()> {
+        Ok(self.launch.files.remove(self.node(&this)?, &path, true).map_err(code)?)
+    }
+
+    async fn unlink_file_at(&mut self, this: Handle, path: String) -> FsResult<()> {
+        Ok(self.launch.files.remove(self.node(&this)?, &path, false).map_err(code)?)
+    }
+
+    async fn rename_at(&mut self, this: Handle, old: String, other: Handle, new: String) -> FsResult<()> {
+        Ok(self.launch.files.rename((self.node(&this)?, &old), (self.node(&other)?, &new)).map_err(code)?)
     }
 
     async fn advise(&mut self, _: Handle, _: u64, _: u64, _: Advice) -> FsResult<()> {
@@ -144,12 +150,16 @@ impl types::HostDescriptor for Host {
         Ok(())
     }
 
-    async fn get_flags(&mut self, _: Handle) -> FsResult<DescriptorFlags> {
-        Ok(DescriptorFlags::READ)
+    async fn get_flags(&mut self, this: Handle) -> FsResult<DescriptorFlags> {
+        Ok(match self.node(&this)? {
+            node if node.is_folder() => DescriptorFlags::READ | DescriptorFlags::MUTATE_DIRECTORY,
+            node if node.writable => DescriptorFlags::READ | DescriptorFlags::WRITE,
+            _ => DescriptorFlags::READ,
+        })
     }
 
     async fn get_type(&mut self, this: Handle) -> FsResult<DescriptorType> {
-        self.node(&this).map(kind)
+        Ok(kind(self.node(&this)?.is_folder()))
     }
 
     async fn open_at(
@@ -162,7 +172,9 @@ impl types::HostDescriptor for Host {
     ) -> FsResult<Handle> {
         let access = Access {
             create: how.contains(OpenFlags::CREATE),
-            write: how.contains(OpenFlags::TRUNCATE) || flags.contains(DescriptorFlags::WRITE),
+            exclusive: how.contains(OpenFlags::EXCLUSIVE),
+            truncate: how.contains(OpenFlags::TRUNCATE),
+            write: flags.contains(DescriptorFlags::WRITE),
             folder: how.contains(OpenFlags::DIRECTORY),
         };
         let node = self.launch.files.open(self.node(&this)?, &path, access).map_err(code)?;
@@ -176,13 +188,13 @@ impl types::HostDescriptor for Host {
     }
 
     fn read_via_stream(&mut self, this: Handle, offset: u64) -> FsResult<Resource<DynInputStream>> {
-        let remainder = Remainder(self.node(&this)?.read(offset, usize::MAX).map_err(code)?);
-        Ok(self.abi.table.push::<DynInputStream>(Box::new(remainder))?)
+        let node = Some(self.node(&this)?).filter(|node| !node.is_folder()).ok_or(ErrorCode::IsDirectory)?.clone();
+        Ok(self.abi.table.push::<DynInputStream>(Box::new(Reader(node, offset)))?)
     }
 
     async fn read_directory(&mut self, this: Handle) -> FsResult<Resource<types::DirectoryEntryStream>> {
         let folder = self.find(&this, ".")?;
-        Ok(retype(&self.abi.table.push(Listing(folder, 0))?))
+        Ok(retype(&self.abi.table.push(Listing(folder, String::new()))?))
     }
 
     async fn readlink_at(&mut self, this: Handle, path: String) -> FsResult<String> {
@@ -220,11 +232,12 @@ impl types::HostDirectoryEntryStream for Host {
         &mut self,
         this: Resource<types::DirectoryEntryStream>,
     ) -> FsResult<Option<DirectoryEntry>> {
-        let Listing(folder, read) = self.abi.table.get_mut(&retype(&this))?;
-        let nodes = self.launch.files.list(folder).map_err(code)?;
-        let entry = nodes.get(*read).map(|node| DirectoryEntry { type_: kind(node), name: node.name().into() });
-        *read += usize::from(entry.is_some());
-        Ok(entry)
+        let Listing(folder, last) = self.abi.table.get_mut(&retype(&this))?;
+        let next = self.launch.files.list(folder).map_err(code)?.into_iter().find(|listed| listed.name > *last);
+        Ok(next.map(|listed| {
+            last.clone_from(&listed.name);
+            DirectoryEntry { type_: kind(listed.is_folder), name: listed.name }
+        }))
     }
 
     fn drop(&mut self, this: Resource<types::DirectoryEntryStream>) -> Result<()> {

@@ -1,10 +1,12 @@
 //! The system interface of components: `wasi:cli/command`.
 //!
-//! wasmtime-wasi supplies the bindings and whatever touches nothing of the host's. Timers, files and TCP are ours.
-//! Its UDP and name lookup stay, switched off.
+//! wasmtime-wasi supplies the bindings and whatever touches nothing of the host's. Timers, files, TCP and name
+//! lookup are ours. Its UDP stays, switched off.
 
 mod clock;
 mod fs;
+mod fs_streams;
+mod lookup;
 mod stdio;
 mod tcp;
 mod tcp_streams;
@@ -47,6 +49,7 @@ pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
     clocks::monotonic_clock::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
     filesystem::preopens::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
     filesystem::types::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    sockets::ip_name_lookup::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
     sockets::tcp::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
     sockets::tcp_create_socket::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
     Ok(linker)

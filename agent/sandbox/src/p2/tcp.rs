@@ -1,4 +1,4 @@
-//! `wasi:sockets/tcp` on the guest's in-memory network. Every operation that can be started finishes at once.
+//! `wasi:sockets/tcp` on the guest's in-memory network. Only a connection that leaves it takes time to make.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -41,18 +41,24 @@ struct Socket {
 #[async_trait::async_trait]
 impl Pollable for Socket {
     async fn ready(&mut self) {
-        if let Phase::Listening(listener) = &self.phase {
-            self.shared.wait_for(|cx| listener.poll_acceptable(cx)).await;
+        match &self.phase {
+            Phase::Listening(listener) => self.shared.wait_for(|cx| listener.poll_acceptable(cx)).await,
+            Phase::Connecting(Ok(stream)) => self.shared.wait_for(|cx| stream.poll_open(cx)).await,
+            _ => {}
         }
     }
 }
 
-fn code(error: NetError) -> ErrorCode {
+pub(super) fn code(error: NetError) -> ErrorCode {
     match error {
         NetError::Refused => ErrorCode::ConnectionRefused,
         NetError::Denied => ErrorCode::AccessDenied,
         NetError::InUse => ErrorCode::AddressInUse,
         NetError::TooManySockets => ErrorCode::NewSocketLimit,
+        NetError::UnknownName => ErrorCode::NameUnresolvable,
+        NetError::Unreachable => ErrorCode::RemoteUnreachable,
+        NetError::TimedOut => ErrorCode::Timeout,
+        NetError::Reset => ErrorCode::ConnectionReset,
     }
 }
 
@@ -120,7 +126,13 @@ impl tcp::HostTcpSocket for Host {
         let socket = self.socket(&this)?;
         match std::mem::replace(&mut socket.phase, Phase::Closed) {
             Phase::Connecting(outcome) => {
-                let stream = Arc::new(outcome.map_err(code)?);
+                let stream = outcome.map_err(code)?;
+                let Some(opened) = stream.opened() else {
+                    socket.phase = Phase::Connecting(Ok(stream));
+                    return Err(ErrorCode::WouldBlock.into());
+                };
+                opened.map_err(code)?;
+                let stream = Arc::new(stream);
                 socket.phase = Phase::Connected(stream.clone());
                 self.add_streams(stream)
             }

@@ -24,7 +24,7 @@ impl InputStream for Reader {
         let mut bytes = Vec::new();
         match self.0.try_read(limit, |part| bytes.extend_from_slice(part)) {
             Ok(0) if limit > 0 => Err(StreamError::Closed),
-            Err(error) if error.kind() != ErrorKind::WouldBlock => Err(StreamError::Closed),
+            Err(error) if error.kind() != ErrorKind::WouldBlock => Err(StreamError::LastOperationFailed(error.into())),
             _ => Ok(bytes.into()),
         }
     }

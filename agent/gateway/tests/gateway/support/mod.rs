@@ -1,7 +1,6 @@
 //! One control plane for the whole run, and a namespace, relay and gateway for each test.
 
 mod events;
-mod relay;
 mod scene;
 
 use std::{
@@ -19,9 +18,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
+pub use hibernal_hw_tests::Relay;
+
 pub use self::{
     events::{Events, JSON, PROTOBUF, contains, summary, version},
-    relay::Relay,
     scene::{Scene, call, connect, exchange, get},
 };
 

@@ -1,16 +1,20 @@
 //! A TCP relay on loopback that fails on demand.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
 
 use anyhow::Result;
-use hibernal_hw_tests::ControlPlane;
 use parking_lot::Mutex;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-    task::AbortHandle,
-};
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::AbortHandle;
 
+use crate::ControlPlane;
+
+/// A way to a [`ControlPlane`].
 pub struct Relay {
     address: SocketAddr,
     state: Arc<Mutex<State>>,
@@ -21,6 +25,8 @@ pub struct Relay {
 struct State {
     connections: Vec<AbortHandle>,
     refusing: bool,
+    /// Nothing passes in either direction, and nothing says so.
+    silent: bool,
     refused: usize,
     /// This many of the first connections stay open but carry nothing.
     frozen: usize,
@@ -29,7 +35,13 @@ struct State {
 }
 
 impl Relay {
+    /// Starts a relay that passes everything on.
     pub async fn start(cluster: &ControlPlane) -> Result<Self> {
+        Self::start_from(cluster, Ipv4Addr::LOCALHOST).await
+    }
+
+    /// [`start`](Self::start), with the loopback address that the API server sees its connections come from.
+    pub async fn start_from(cluster: &ControlPlane, source: Ipv4Addr) -> Result<Self> {
         let server: SocketAddr = cluster.url().trim_start_matches("https://").parse()?;
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let (address, state) = (listener.local_addr()?, Arc::<Mutex<State>>::default());
@@ -40,7 +52,8 @@ impl Relay {
                 if state.refusing {
                     state.refused += 1;
                 } else {
-                    let carrying = tokio::spawn(carry(client, server, state.connections.len(), shared.clone()));
+                    let carrying =
+                        tokio::spawn(carry(client, (source, server), state.connections.len(), shared.clone()));
                     state.connections.push(carrying.abort_handle());
                 }
             }
@@ -53,6 +66,15 @@ impl Relay {
         let mut config = cluster.config();
         config.cluster_url = format!("https://{}", self.address).parse().unwrap();
         config
+    }
+
+    /// Writes a copy of `kubeconfig` that leads through the relay.
+    pub fn kubeconfig(&self, kubeconfig: &Path) -> Result<PathBuf> {
+        let mut content: Value = serde_json::from_slice(&fs::read(kubeconfig)?)?;
+        content["clusters"][0]["cluster"]["server"] = format!("https://{}", self.address).into();
+        let path = kubeconfig.with_extension(self.address.port().to_string());
+        fs::write(&path, content.to_string())?;
+        Ok(path)
     }
 
     /// Closes every connection.
@@ -71,8 +93,17 @@ impl Relay {
         self.cut();
     }
 
+    /// Loses all that is sent either way until [`restore`](Self::restore), as a pulled cable does.
+    pub fn go_silent(&self) {
+        self.state.lock().silent = true;
+    }
+
+    /// Passes everything on again. Connections that have lost bytes are closed.
     pub fn restore(&self) {
         let mut state = self.state.lock();
+        if std::mem::take(&mut state.silent) {
+            state.connections.iter().for_each(AbortHandle::abort);
+        }
         (state.refusing, state.allowance) = (false, None);
     }
 
@@ -82,10 +113,12 @@ impl Relay {
         state.frozen = state.connections.len();
     }
 
+    /// How many connections it has taken.
     pub fn accepted(&self) -> usize {
         self.state.lock().connections.len()
     }
 
+    /// How many connections it has closed at once.
     pub fn refused(&self) -> usize {
         self.state.lock().refused
     }
@@ -98,15 +131,22 @@ impl Drop for Relay {
     }
 }
 
-async fn carry(mut client: TcpStream, server: SocketAddr, index: usize, state: Arc<Mutex<State>>) -> io::Result<()> {
-    let mut server = TcpStream::connect(server).await?;
+async fn carry(
+    mut client: TcpStream,
+    (source, server): (Ipv4Addr, SocketAddr),
+    index: usize,
+    state: Arc<Mutex<State>>,
+) -> io::Result<()> {
+    let socket = TcpSocket::new_v4()?;
+    socket.bind((source, 0).into())?;
+    let mut server = socket.connect(server).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
     let answers = async {
         let mut buffer = vec![0; 16384];
         while let length @ 1.. = from_server.read(&mut buffer).await? {
-            if index < state.lock().frozen {
+            if index < state.lock().frozen || state.lock().silent {
                 std::future::pending::<()>().await;
             }
             let last = {
@@ -122,8 +162,21 @@ async fn carry(mut client: TcpStream, server: SocketAddr, index: usize, state: A
         }
         Ok(())
     };
-    tokio::select! {
+    let requests = async {
+        let mut buffer = vec![0; 16384];
+        while let length @ 1.. = from_client.read(&mut buffer).await? {
+            if !state.lock().silent {
+                to_server.write_all(&buffer[..length]).await?;
+            }
+        }
+        Ok(())
+    };
+    let ended = tokio::select! {
         result = answers => result,
-        result = tokio::io::copy(&mut from_client, &mut to_server) => result.map(drop),
+        result = requests => result,
+    };
+    if state.lock().silent {
+        std::future::pending::<()>().await;
     }
+    ended
 }

@@ -1,15 +1,16 @@
-//! Which addresses a download may go to.
+//! Which addresses a download or an operator may connect to.
 //!
-//! Whoever can write a WasmOperator chooses its URL. Without this rule they could make the daemon call services
-//! that trust their callers for being on the same machine or link, such as a cloud's metadata service.
+//! Whoever can write a WasmOperator chooses its URL and its egress rules. Without this rule they could make the
+//! daemon call services that trust their callers for being on the same machine or link, such as a cloud's metadata
+//! service.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 
-/// What kind of address this is, if downloads from it are refused. `own` are the node's addresses.
-pub(crate) fn refusal(address: IpAddr, own: &[IpAddr], allowed: &[IpNet]) -> Option<&'static str> {
+/// What kind of address this is, if it is refused. `own` are the node's addresses.
+pub fn refusal(address: IpAddr, own: &[IpAddr], allowed: &[IpNet]) -> Option<&'static str> {
     let address = unwrapped(address);
     if allowed.iter().any(|network| network.contains(&address)) {
         return None;
@@ -28,7 +29,7 @@ pub(crate) fn refusal(address: IpAddr, own: &[IpAddr], allowed: &[IpNet]) -> Opt
 }
 
 /// The IPv4 address that an IPv4-mapped or a NAT64 address leads to.
-fn unwrapped(address: IpAddr) -> IpAddr {
+pub(crate) fn unwrapped(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
             Ipv4Addr::from(v6.to_bits() as u32).into()
@@ -39,7 +40,7 @@ fn unwrapped(address: IpAddr) -> IpAddr {
 
 /// The addresses of this machine's interfaces now. DHCP changes them.
 #[cfg(unix)]
-pub(crate) fn own_addresses() -> io::Result<Vec<IpAddr>> {
+pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
     let mut list = std::ptr::null_mut();
     // SAFETY: `list` is a valid place for getifaddrs to store a pointer.
     if unsafe { libc::getifaddrs(&mut list) } != 0 {
@@ -69,9 +70,9 @@ pub(crate) fn own_addresses() -> io::Result<Vec<IpAddr>> {
     Ok(addresses)
 }
 
-/// Only devices download, and they run Linux.
+/// Only devices ask, and they run Linux.
 #[cfg(not(unix))]
-pub(crate) fn own_addresses() -> io::Result<Vec<IpAddr>> {
+pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
     Err(io::ErrorKind::Unsupported.into())
 }
 

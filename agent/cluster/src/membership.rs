@@ -1,0 +1,286 @@
+//! Rounds of reading the Leases, renewing this node's, and ending the terms of nodes that have fallen silent.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hibernal_api::{WasmOperator, root_cause};
+use hibernal_bundle::Digest;
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use kube::api::ListParams;
+use tokio::time::{sleep, timeout};
+
+use crate::door::Listener;
+use crate::keeper::{Chores, Hold, Keeper, LEASE, Verdict, Write};
+use crate::lease::{Card, Door, Leases, NAMESPACE, Seat, code};
+use crate::{Demands, Member, Nodes, View, address, now};
+
+/// The time between rounds. A node among others renews its Lease in each.
+const RENEW_EVERY: Duration = Duration::from_secs(5);
+/// The same for a lone node, which only reads. It is below [`LEASE`], so that no write has to wait for a round.
+const LOOK_EVERY: Duration = Duration::from_secs(15);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// Between rounds that were asked for.
+const LEAST_PAUSE: Duration = Duration::from_millis(100);
+/// Short enough to try another connection within the Lease. A lone node can be patient with a slow datastore.
+const ROUND_LIMIT: Duration = Duration::from_secs(8);
+const FAREWELL_LIMIT: Duration = Duration::from_secs(4);
+/// How long a node waits for an operator's last requests to land, before it gives the operator up of its own accord.
+pub const DRAIN: Duration = Duration::from_secs(2);
+
+pub(crate) async fn run(nodes: Arc<Nodes>) {
+    let machine = std::fs::read("/etc/machine-id").unwrap_or_default();
+    let data_dir = nodes.settings.data_dir.as_os_str().as_encoded_bytes();
+    let holder = Digest::of(&[&machine, nodes.name().as_bytes(), data_dir].concat());
+    let mut rounds = Rounds {
+        keeper: Keeper::new(nodes.name().to_owned(), holder.hex()[..16].to_owned()),
+        leases: Leases::new(nodes.client.clone()),
+        node: None,
+        listener: None,
+        accompanied: false,
+        complaints: Vec::new(),
+        nodes: nodes.clone(),
+    };
+    tokio::select! {
+        () = rounds.repeat() => {}
+        () = watch_deadline(&nodes) => {}
+        () = nodes.leaving.notified() => {}
+    }
+    // The view stays, so that the daemon does not take its operators apart on the way out.
+    nodes.permit.lock().revoke();
+    if let Some(view) = nodes.view().filter(|view| view.me().card.visitor || view.peers().next().is_some()) {
+        let _ = timeout(FAREWELL_LIMIT, rounds.say_farewell(view.me())).await;
+    }
+    nodes.left.notify_one();
+}
+
+/// Withdraws the view when the tenure runs out, which is likely to be while a round hangs.
+async fn watch_deadline(nodes: &Nodes) {
+    let mut views = nodes.views();
+    loop {
+        let end = nodes.permit.lock().runs_until();
+        let left = end.filter(|_| views.borrow_and_update().is_some()).map(|end| end.saturating_sub(now()));
+        if left == Some(Duration::ZERO) {
+            tracing::warn!("this node has lost its Lease, so its operators stop");
+            nodes.view.send_replace(None);
+        }
+        // A lone node's deadline is set in the middle of a round, and the timers do not count suspended time.
+        let _ = timeout(left.map_or(LOOK_EVERY, |left| left.min(RENEW_EVERY)), views.changed()).await;
+    }
+}
+
+struct Rounds {
+    nodes: Arc<Nodes>,
+    keeper: Keeper,
+    leases: Leases,
+    /// This node's Node, without what is not needed. The outer is absent until it has been looked for.
+    node: Option<Option<Node>>,
+    listener: Option<Listener>,
+    /// Whether the last reading showed another member.
+    accompanied: bool,
+    /// What has gone wrong in this round. Only what is new is logged.
+    complaints: Vec<String>,
+}
+
+fn cannot(action: &str, error: &kube::Error) -> String {
+    let cause = if let kube::Error::Api(status) = error { status.message.clone() } else { root_cause(error) };
+    format!("cannot {action}: {cause}")
+}
+
+impl Rounds {
+    async fn repeat(&mut self) {
+        let mut retry = LEAST_PAUSE;
+        loop {
+            let (began, before) = (now(), std::mem::take(&mut self.complaints));
+            let limit = if self.accompanied { ROUND_LIMIT } else { LEASE };
+            let late = || Err("the API server did not answer in time".to_owned());
+            let outcome = timeout(limit, Box::pin(self.round(began))).await.unwrap_or_else(|_| late());
+            self.complaints.extend(outcome.clone().err());
+            for complaint in self.complaints.iter().filter(|complaint| !before.contains(complaint)) {
+                tracing::warn!("{complaint}");
+            }
+            self.nodes.round.send_replace((began, outcome.clone().err()));
+            retry = if outcome.is_ok() { LEAST_PAUSE } else { RETRY_AFTER.min(retry * 2) };
+            sleep(LEAST_PAUSE).await;
+            let due = began + outcome.unwrap_or(retry);
+            let _ = timeout(due.saturating_sub(now()), self.nodes.hurry.notified()).await;
+        }
+    }
+
+    /// Returns the time from this round to the next.
+    async fn round(&mut self, began: Duration) -> Result<Duration, String> {
+        let (nodes, demands) = (self.nodes.clone(), self.nodes.demands.lock().clone());
+        let Demands { named, selective } = demands.clone().unwrap_or_default();
+        let listed = self.list().await?;
+        let (allowed, mut seats) = (listed.is_some(), listed.unwrap_or_default());
+        self.accompanied = seats.iter().any(|seat| seat.accompanies(nodes.name(), nodes.settings.visitor));
+        if self.accompanied {
+            nodes.permit.lock().accompany(now() + LEASE);
+        }
+        let card = self.card(selective).await?;
+
+        let verdict = self.keeper.judge(&seats, &named, card, &mut nodes.permit.lock(), now());
+        if nodes.tenure().is_none() {
+            nodes.view.send_if_modified(|view| view.take().is_some());
+        }
+        let hold = match verdict {
+            Verdict::Hold(hold) => hold,
+            Verdict::Displaced(contest) => {
+                self.listener = None;
+                if let Some(seat) = contest {
+                    let _ = self.leases.write(&seat).await;
+                }
+                let name = nodes.name();
+                self.complaints.push(format!(
+                    "another hibernald is also named {name:?}, so this one runs nothing; give each its own --node-name"
+                ));
+                return Ok(RENEW_EVERY);
+            }
+        };
+        let stored = allowed && self.write(&hold).await?;
+        let tenure = self.keeper.confirm(&hold, stored, &mut nodes.permit.lock(), began, now());
+
+        let chores = match nodes.settings.visitor {
+            true => Chores::default(),
+            false => self.keeper.chores(&seats, demands.as_ref().map(|_| &named), now()),
+        };
+        seats.retain(|seat| seat.node != hold.seat.node);
+        let own = seats.partition_point(|seat| seat.node < hold.seat.node);
+        seats.insert(own, hold.seat);
+        self.publish(tenure, seats, began);
+
+        // Another node may be first with any of these, which serves as well.
+        for seat in &chores.end {
+            if self.leases.write(seat).await.is_ok() {
+                tracing::warn!("node {:?} has stopped renewing its Lease, so its operators move", seat.node);
+                nodes.hurry.notify_one();
+            }
+        }
+        for seat in &chores.delete {
+            let _ = self.leases.delete(seat).await;
+        }
+        let quiet = hold.alone && named.iter().all(|node| node == nodes.name());
+        Ok(if quiet { LOOK_EVERY } else { RENEW_EVERY })
+    }
+
+    /// The Leases, or none if this daemon has been given the rights of a single node only.
+    async fn list(&mut self) -> Result<Option<Vec<Seat>>, String> {
+        let mut listed = self.leases.list().await;
+        let forbidden = |listed: &kube::Result<_>| listed.as_ref().err().and_then(code) == Some(403);
+        // An API server that is starting forbids everything, so see first that it has loaded this daemon's rights.
+        if forbidden(&listed) && !self.accompanied {
+            let operators = Api::<WasmOperator>::all(self.nodes.client.clone());
+            if operators.list_metadata(&ListParams::default().limit(1)).await.is_ok() {
+                listed = self.leases.list().await;
+                if forbidden(&listed) {
+                    self.complaints.push(format!(
+                        "hibernald may not list the Leases in {NAMESPACE}, so it must be the cluster's only one"
+                    ));
+                    return Ok(None);
+                }
+            }
+        }
+        listed.map(Some).map_err(|error| cannot("read the nodes' Leases", &error))
+    }
+
+    /// Returns whether the datastore has the seat.
+    async fn write(&mut self, hold: &Hold) -> Result<bool, String> {
+        let written = match hold.write {
+            Write::No => return Ok(true),
+            Write::Must => self.leases.write(&hold.seat).await,
+            Write::Try => match timeout(ROUND_LIMIT, self.leases.write(&hold.seat)).await {
+                Ok(written) => written,
+                Err(_) => return Ok(false),
+            },
+        };
+        let Err(error) = written else { return Ok(true) };
+        let complaint = cannot("write this node's Lease", &error);
+        if hold.write == Write::Must {
+            return Err(complaint);
+        }
+        self.complaints.push(complaint);
+        Ok(false)
+    }
+
+    async fn card(&mut self, selective: bool) -> Result<Card, String> {
+        let (nodes, settings) = (self.nodes.clone(), &self.nodes.settings);
+        if self.accompanied || selective || self.node.is_none() {
+            match (address::read_node(&nodes.client, nodes.name()).await, &mut self.node) {
+                (Ok(Some(mut node)), known) => {
+                    (node.metadata.managed_fields, node.metadata.annotations, node.spec) = (None, None, None);
+                    node.status.iter_mut().for_each(|status| status.images = None);
+                    *known = Some(Some(node));
+                }
+                // Labels that were read stay, so that no hiccup moves operators.
+                (Ok(None), known) => drop(known.get_or_insert(None)),
+                (Err(error), None) => return Err(cannot("read this node's labels", &error)),
+                (Err(_), Some(_)) => {}
+            }
+        }
+        let labels = address::labels(nodes.name(), self.node.as_ref().and_then(Option::as_ref));
+        let (module_dirs, manages, visitor) = (settings.module_dirs.clone(), settings.manages, settings.visitor);
+        let door = self.door().await.inspect_err(|complaint| self.complaints.push(complaint.clone()));
+        Ok(Card { labels, module_dirs, manages, visitor, door: door.ok().flatten() })
+    }
+
+    /// Listens for other nodes while there are any.
+    async fn door(&mut self) -> Result<Option<Door>, String> {
+        if !self.accompanied || self.nodes.settings.visitor {
+            self.listener = None;
+            return Ok(None);
+        }
+        let settings = &self.nodes.settings;
+        let given = settings.peer_addr.map(|address| address.ip());
+        let mut internal = address::internal_addresses(self.node.as_ref().and_then(Option::as_ref));
+        internal.retain(|address| address.is_ipv4() || given.is_none_or(|given| given.is_ipv6()));
+        let address = match given.filter(|given| !given.is_unspecified()).or(internal.first().copied()) {
+            Some(address) => address,
+            None => address::facing(&settings.server).await.ok_or("this node has no address; give --peer-addr")?,
+        };
+        let wanted = settings.peer_addr.unwrap_or(SocketAddr::new(address, 0));
+        self.listener.take_if(|listener| listener.address.ip() != wanted.ip());
+        let listener = match &mut self.listener {
+            Some(listener) => listener,
+            none => none.insert(Listener::open(&self.nodes, wanted).await?),
+        };
+        Ok(Some(Door { address: SocketAddr::new(address, listener.address.port()), certificate: listener.certificate }))
+    }
+
+    fn publish(&self, tenure: crate::Tenure, seats: Vec<Seat>, as_of: Duration) {
+        let (held, void): (Vec<_>, Vec<_>) = seats.into_iter().partition(|seat| seat.term.is_some());
+        let name = self.nodes.name();
+        let member = |seat: Seat| Member {
+            available: seat.node == name || (seat.duration >= LEASE && self.keeper.silence(&seat.node, now()) < LEASE),
+            name: seat.node,
+            term: seat.term.unwrap_or_default(),
+            card: seat.card,
+        };
+        let members: Vec<_> = held.into_iter().map(member).collect();
+        let own = members.iter().position(|member| member.name == name).expect("its seat was put among them");
+        let view = View { tenure, members, own, departed: void.into_iter().map(|seat| seat.node).collect(), as_of };
+        let names = |view: &View| view.peers().map(|peer| peer.name.clone()).collect::<Vec<_>>();
+        let now_with = names(&view);
+        let before = self.nodes.view.send_replace(Some(Arc::new(view)));
+        if before.as_deref().map(names).unwrap_or_default() != now_with {
+            tracing::info!("the other nodes are now {now_with:?}");
+            // They may be waiting to learn where this node listens, and it where they do.
+            self.nodes.hurry.notify_one();
+        }
+    }
+
+    async fn say_farewell(&self, me: &Member) -> kube::Result<()> {
+        let own = |seat: &Seat| seat.node == me.name && seat.term.as_ref() == Some(&me.term) && seat.card == me.card;
+        let Some(seat) = self.leases.list().await?.into_iter().find(own) else { return Ok(()) };
+        let named = self.nodes.demands.lock().as_ref().is_none_or(|demands| demands.named.contains(&me.name));
+        match (me.card.visitor, named) {
+            // A node may be back in a moment, and then it resumes.
+            (false, _) => self.leases.write(&Seat { duration: Duration::from_secs(1), ..seat }).await,
+            (true, false) => self.leases.delete(&seat).await,
+            (true, true) => {
+                sleep(DRAIN).await;
+                self.leases.write(&Seat::void(&seat.node, seat.version)).await
+            }
+        }
+    }
+}

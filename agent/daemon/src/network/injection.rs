@@ -1,0 +1,109 @@
+//! Writes an operator's certificates, as `caBundle`, into every webhook that calls one of its TLS ports.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::TryStreamExt;
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::ResourceExt;
+use kube::api::{Api, ApiResource, DynamicObject, Patch, PatchParams};
+use kube::runtime::{WatchStreamExt, watcher};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::service::Publisher;
+
+/// Definitions are many and large, so only those with this label are read.
+const DEFINITION_LABEL: &str = "hibernal.dev/inject-ca=true";
+/// The pause after a failure, or after writing the same object again. It doubles while those keep coming, so that
+/// a quarrel with another injector cannot wear out the datastore.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LAST_PAUSE: Duration = Duration::from_secs(300);
+/// The longest pause after a failure: an API server that is back needs the certificate soon.
+const LAST_RETRY: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Never returns.
+pub async fn keep(publisher: &Publisher<'_>, bundle: &str) {
+    let injector = Injector { publisher, bundle: BASE64_STANDARD.encode(bundle).into() };
+    tokio::join!(
+        injector.keep(ApiResource::erase::<ValidatingWebhookConfiguration>(&()), ""),
+        injector.keep(ApiResource::erase::<MutatingWebhookConfiguration>(&()), ""),
+        injector.keep(ApiResource::erase::<CustomResourceDefinition>(&()), DEFINITION_LABEL),
+    );
+}
+
+struct Injector<'a> {
+    publisher: &'a Publisher<'a>,
+    bundle: Value,
+}
+
+impl Injector<'_> {
+    async fn keep(&self, resource: ApiResource, labels: &str) {
+        let api = Api::all_with(self.publisher.setup.client.clone(), &resource);
+        let (mut retry, mut complaint) = (FIRST_PAUSE, String::new());
+        loop {
+            let Err(error) = Box::pin(self.follow(&api, labels)).await else { continue };
+            if error.to_string() != complaint {
+                complaint = error.to_string();
+                let (key, plural) = (self.publisher.operator.key(), &resource.plural);
+                tracing::warn!("{key}: cannot give its certificate to {plural}: {complaint}");
+            }
+            sleep(retry).await;
+            retry = LAST_RETRY.min(retry * 2);
+        }
+    }
+
+    async fn follow(&self, api: &Api<DynamicObject>, labels: &str) -> anyhow::Result<()> {
+        let config = watcher::Config::default().labels(labels).page_size(20);
+        let mut objects = std::pin::pin!(watcher::watcher(api.clone(), config).applied_objects());
+        let (mut pause, mut written) = (FIRST_PAUSE, Vec::<(Option<String>, Instant)>::new());
+        while let Some(object) = objects.try_next().await? {
+            let (name, uid) = (object.name_any(), object.uid());
+            let Some(patch) = self.patch_for(object) else { continue };
+            written.retain(|(_, at)| at.elapsed() < 2 * LAST_PAUSE);
+            if written.extract_if(.., |(other, _)| *other == uid).count() > 0 {
+                sleep(pause).await;
+                pause = LAST_PAUSE.min(pause * 2);
+            } else if written.is_empty() {
+                pause = FIRST_PAUSE;
+            }
+            written.push((uid, Instant::now()));
+            let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+            match tokio::time::timeout(TIMEOUT, api.patch_metadata(&name, &params, &patch)).await? {
+                // The watch brings what happened to it.
+                Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {}
+                other => drop(other?),
+            }
+        }
+        Ok(())
+    }
+
+    /// A merge patch for this version of the object, if it lacks the bundle anywhere.
+    fn patch_for(&self, DynamicObject { metadata, mut data, .. }: DynamicObject) -> Option<Value> {
+        let (mut patch, mut changed) = (json!({"metadata": {"resourceVersion": metadata.resource_version}}), false);
+        if let Some(Value::Array(hooks)) = data.get_mut("webhooks") {
+            hooks.iter_mut().for_each(|hook| changed |= self.inject(hook));
+            patch["webhooks"] = std::mem::take(hooks).into();
+        } else if let Some(hook) = data.pointer_mut("/spec/conversion/webhook") {
+            changed = self.inject(hook);
+            patch["spec"] = json!({"conversion": {"webhook": hook}});
+        }
+        changed.then_some(patch)
+    }
+
+    fn inject(&self, hook: &mut Value) -> bool {
+        let Publisher { operator, exposure, .. } = self.publisher;
+        let Some(config) = hook.get_mut("clientConfig") else { return false };
+        let service = &config["service"];
+        let is_stale = service["namespace"] == operator.namespace
+            && service["name"] == exposure.service
+            && exposure.ports.iter().any(|port| port.tls && service["port"] == port.outer)
+            && config["caBundle"] != self.bundle;
+        if is_stale {
+            config["caBundle"] = self.bundle.clone();
+        }
+        is_stale
+    }
+}
