@@ -2,6 +2,7 @@
 
 BOARD ?= x86_64
 MACHINE = $(shell sed -n 's/^machine=//p' image/boards/$(BOARD)/settings)
+ARCH = $(shell sed -n 's/^arch=//p' image/boards/$(BOARD)/settings)
 # kube-apiserver and kine are at hand only for this machine's own architecture.
 ifeq ($(MACHINE),$(shell uname -m))
 DEVICE_BUILD = native
@@ -13,9 +14,9 @@ DEVICE_PROGRAMS = $(HIBERNAL_CACHE)/target-cross/$(MACHINE)-unknown-linux-gnu/re
 TEST_VARIANT = test-bare
 endif
 
-SHELL_SCRIPTS += $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' image)
+SHELL_SCRIPTS += $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' image rootfs-overlay)
 
-.PHONY: image test-image cross known-board k3s-files device-tools test-aarch64
+.PHONY: image test-image test-image-parts cross known-board k3s-files device-tools test-aarch64
 
 # k3s comes first, so that a build without it fails before the long part.
 image: k3s-files $(DEVICE_BUILD)
@@ -24,11 +25,16 @@ image: k3s-files $(DEVICE_BUILD)
 test-image: known-board $(DEVICE_BUILD)
 	image/debian/build $(BOARD) $(TEST_VARIANT) $(DEVICE_PROGRAMS) dist/images/hibernal-$(BOARD)-$(TEST_VARIANT).img
 
+# What test-image needs that does not depend on our programs.
+test-image-parts: known-board
+	image/debian/kine
+	image/debian/base $(ARCH)
+
 cross: known-board
 	image/cross-build $(MACHINE)
 
 k3s-files: known-board
-	image/k3s/fetch $(shell sed -n 's/^arch=//p' image/boards/$(BOARD)/settings)
+	image/k3s/fetch $(ARCH)
 
 known-board:
 	$(if $(MACHINE),@:,$(error unknown BOARD '$(BOARD)'; choose from $(notdir $(wildcard image/boards/*))))
@@ -36,7 +42,7 @@ known-board:
 # The tests of agent/device run the programs that it runs on a device.
 test: device-tools
 device-tools:
-	bash -c 'source image/lib.sh && need sqlite3:sqlite3 sfdisk:fdisk'
+	bash -c 'source image/lib.sh && need sqlite3:sqlite3 sfdisk:fdisk rauc:rauc mksquashfs:squashfs-tools'
 
 test-aarch64: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm tools
 	$(MAKE) test-image BOARD=aarch64

@@ -108,7 +108,7 @@ impl fmt::Display for Status {
     }
 }
 
-fn daemon_is_ready() -> bool {
+pub(crate) fn daemon_is_ready() -> bool {
     const READY: &[u8; 12] = b"HTTP/1.1 200";
     let ask = || {
         let (mut stream, mut answer) = (TcpStream::connect(DAEMON_METRICS)?, [0; READY.len()]);
@@ -120,7 +120,7 @@ fn daemon_is_ready() -> bool {
 }
 
 /// The addresses at which the device can be reached.
-fn addresses() -> Vec<IpAddr> {
+pub(crate) fn addresses() -> Vec<IpAddr> {
     let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
     // SAFETY: getifaddrs gives a list whose entries, names and addresses are valid until freeifaddrs, and nothing
     // borrowed from it is kept. An address is null, or has the type that its family says.

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use clap::Parser;
-use hibernal_device::{Root, access, certificates, configure, console, datastore, disk, first_boot, stick};
+use hibernal_device::{Root, access, certificates, configure, console, datastore, disk, errand, first_boot, os, reset, stick};
 
 /// The steps of a Hibernal appliance. Its systemd units run them.
 #[derive(Parser)]
@@ -36,10 +36,22 @@ enum Step {
     CheckDatastore,
     /// Back up the datastore
     BackUpDatastore,
+    /// Erase the data partition, if a reset was ordered
+    FinishReset,
     /// Succeed if a certificate of the control plane expires soon
     RenewalDue,
     /// Issue the certificates of the test image's kube-apiserver
     CertifyApiserver,
+    /// Do the one step that hibernald asks for on standard input
+    Errand,
+    /// Find out what became of an OS update, and restore the datastore if Kubernetes has gone back
+    StartOs,
+    /// Mark the slot on trial good once it is healthy, or else restart into the other
+    JudgeOs {
+        /// How long it has to become healthy
+        #[arg(long, value_name = "SECONDS")]
+        patience: u32,
+    },
     /// Print the device's state
     Status,
     /// Show the device's state on its consoles, whenever it changes
@@ -58,9 +70,13 @@ fn run(step: Step, root: &Root) -> anyhow::Result<bool> {
         Step::DropFirstBundles => first_boot::drop_finished_bundles(root)?,
         Step::MountStick { device } => stick::mount(root, &device)?,
         Step::UnmountStick { device } => stick::unmount(root, &device)?,
-        Step::CheckDatastore => datastore::check(root)?,
+        Step::CheckDatastore => datastore::prepare(root)?,
+        Step::FinishReset => reset::finish(root)?,
         Step::BackUpDatastore => datastore::back_up(root)?,
         Step::CertifyApiserver => certificates::certify_apiserver(root, SystemTime::now())?,
+        Step::Errand => errand::run(root)?,
+        Step::StartOs => os::start(root)?,
+        Step::JudgeOs { patience } => os::judge(root, Duration::from_secs(patience.into()))?,
         Step::Status => print!("{}", console::Status::gather(root)),
         Step::Console => console::run(root),
     }

@@ -49,6 +49,19 @@ impl Root {
         Ok(write_atomically(&path, text.as_bytes())?)
     }
 
+    /// Writes a file that everybody can read from the moment that it exists.
+    pub(crate) fn write_public(&self, relative: &str, text: &str) -> Result<()> {
+        let path = self.path(relative);
+        let partial = path.with_file_name(format!(".{}", std::process::id()));
+        make_folder(path.parent().expect("a file is in a folder"))?;
+        let write = || {
+            fs::write(&partial, text)?;
+            fs::set_permissions(&partial, Permissions::from_mode(0o644))?;
+            fs::rename(&partial, &path)
+        };
+        write().with_context(|| format!("cannot write /{relative}"))
+    }
+
     /// Writes a file that only the user `name` can read.
     pub(crate) fn write_for(&self, name: &str, relative: &str, text: &str) -> Result<()> {
         self.write(relative, text)?;
@@ -75,9 +88,7 @@ impl Root {
     /// Logs `text`, and shows it on the console until it is withdrawn or the device restarts.
     pub(crate) fn notify(&self, topic: &str, text: &str) -> Result<()> {
         eprintln!("{text}");
-        let relative = format!("{NOTICES}/{topic}");
-        self.write(&relative, text)?;
-        Ok(fs::set_permissions(self.path(relative), Permissions::from_mode(0o644))?)
+        self.write_public(&format!("{NOTICES}/{topic}"), text)
     }
 
     pub(crate) fn withdraw(&self, topic: &str) -> Result<()> {
