@@ -1,4 +1,4 @@
-//! `hibernal publish`: a module to an OCI registry, or a bundle to a channel's folder.
+//! `hibernal publish`: a module to an OCI registry, or a bundle or an OS update to a channel's folder.
 
 mod registry;
 
@@ -8,16 +8,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hibernal_bundle::{Blob, Error, limits, persist};
-use hibernal_delivery::{CHANNEL_FILE, Channel, Offer};
+use hibernal_delivery::{CHANNEL_FILE, Channel, Offer, SystemOffer};
+use hibernal_errand::os::{EXTENSION, LARGEST_UPDATE, Release};
 
 use crate::{bundle, terminal};
 
-/// Publish a module to an OCI registry, or a bundle to a channel.
+/// Publish a module to an OCI registry, or a bundle or an OS update to a channel.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A module (.wasm) or a bundle (.hib)
+    /// A module (.wasm), a bundle (.hib) or an OS update (.raucb)
     file: PathBuf,
-    /// For a module, oci://REGISTRY/REPOSITORY:TAG. For a bundle, the channel's folder, which a web server serves
+    /// For a module, oci://REGISTRY/REPOSITORY:TAG. Otherwise the channel's folder, which a web server serves
     destination: PathBuf,
     #[command(flatten)]
     registry: registry::Access,
@@ -26,17 +27,19 @@ pub struct Args {
 /// Publishes the file.
 pub async fn run(args: Args) -> Result<()> {
     let destination = args.destination.to_string_lossy();
+    let ends_in = |wanted| args.file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted));
     if destination.starts_with("oci://") {
-        let is_bundle = args.file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("hib"));
-        ensure!(!is_bundle, "a registry takes modules; publish a bundle to a channel's folder");
+        ensure!(
+            !ends_in("hib") && !ends_in(EXTENSION),
+            "a registry takes modules; publish a bundle to a channel's folder"
+        );
         return registry::publish(&args.file, &destination, args.registry).await;
     }
     ensure!(!destination.contains("://"), "publish to oci://, or to a folder that you then copy to the web server");
-    to_channel(&args.file, &args.destination)
+    if ends_in(EXTENSION) { system(&args.file, &args.destination) } else { bundle(&args.file, &args.destination) }
 }
 
-/// Copies the bundle and then lists it, so that a device never sees an offer that it cannot download.
-fn to_channel(file: &Path, folder: &Path) -> Result<()> {
+fn bundle(file: &Path, folder: &Path) -> Result<()> {
     let index = hibernal_bundle::inspect(bundle::open(file)?)
         .with_context(|| format!("cannot publish {} to a channel", file.display()))?
         .index;
@@ -44,6 +47,53 @@ fn to_channel(file: &Path, folder: &Path) -> Result<()> {
     let (name, version) = (index.name, index.version);
     let offer = Offer { url: format!("{name}-{version}-{}.hib", &digest.hex()[..12]), name, version, digest, size };
 
+    to_channel(file, folder, &offer.url, &format!("version {version} of {}", offer.name), |channel| {
+        match channel.bundles.iter_mut().find(|listed| listed.name == offer.name) {
+            Some(listed) => {
+                ensure!(
+                    listed.version < version || *listed == offer,
+                    "the channel offers version {} of {} already; devices take only a higher version",
+                    listed.version,
+                    listed.name
+                );
+                *listed = offer.clone();
+            }
+            None => channel.bundles.push(offer.clone()),
+        }
+        Ok(())
+    })
+}
+
+/// The newest update of each Kubernetes minor version stays on offer, for devices that have been away.
+fn system(file: &Path, folder: &Path) -> Result<()> {
+    let release = Release::of_update(file).map_err(anyhow::Error::msg)?;
+    let Blob { digest, size } = Blob::of_file(file, LARGEST_UPDATE)?;
+    let Release { version, board, kubernetes } = release.clone();
+    let url = format!("hibernal-{board}-{version}-{}.{EXTENSION}", &digest.hex()[..12]);
+    let offer = SystemOffer { release, url, digest, size };
+    to_channel(file, folder, &offer.url, &format!("version {version} for {board}"), |channel| {
+        let rival = |it: &SystemOffer| it.release.board == board && it.release.kubernetes.minor() == kubernetes.minor();
+        if let Some(listed) = channel.systems.iter().find(|listed| rival(listed) && **listed != offer) {
+            let listed = listed.release.version;
+            ensure!(
+                listed < version,
+                "the channel offers version {listed} already; devices take only a higher version"
+            );
+        }
+        channel.systems.retain(|listed| !rival(listed));
+        channel.systems.push(offer.clone());
+        Ok(())
+    })
+}
+
+/// Copies the file and then lists it, so that a device never sees an offer that it cannot download.
+fn to_channel(
+    file: &Path,
+    folder: &Path,
+    name: &str,
+    what: &str,
+    add: impl FnOnce(&mut Channel) -> Result<()>,
+) -> Result<()> {
     fs::create_dir_all(folder).map_err(Error::file("create", folder))?;
     let lock_path = folder.join(".lock");
     let _lock = fs::File::create(&lock_path)
@@ -55,21 +105,10 @@ fn to_channel(file: &Path, folder: &Path) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => Channel::default(),
         Err(error) => return Err(Error::file("read", &list)(error).into()),
     };
-    match channel.bundles.iter_mut().find(|listed| listed.name == offer.name) {
-        Some(listed) => {
-            ensure!(
-                listed.version < version || *listed == offer,
-                "the channel offers version {} of {} already; devices take only a higher version",
-                listed.version,
-                listed.name
-            );
-            *listed = offer.clone();
-        }
-        None => channel.bundles.push(offer.clone()),
-    }
-    replace(&folder.join(&offer.url), bundle::open(file)?)?;
+    add(&mut channel)?;
+    replace(&folder.join(name), bundle::open(file)?)?;
     replace(&list, format!("{}\n", serde_json::to_string_pretty(&channel)?).as_bytes())?;
-    terminal::print(&format!("{} offers version {version} of {} as {}", list.display(), offer.name, offer.url))
+    terminal::print(&format!("{} offers {what} as {name}", list.display()))
 }
 
 fn replace(path: &Path, mut content: impl io::Read) -> Result<()> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use fatfs::{FileSystem, FsOptions};
 use gpt::disk::LogicalBlockSize::Lb512;
-use hibernal_config::{BUNDLES_DIR, FILE};
+use hibernal_config::{FILE, backup};
 use indicatif::HumanBytes;
 
 use super::enrol::Enrolment;
@@ -16,6 +16,7 @@ use super::patched::{Patched, Window};
 use crate::terminal;
 
 const BOOT_PARTITION: &str = "hibernal-boot";
+const FIRST_SLOT: &str = "hibernal-root-a";
 /// First boot makes this partition.
 const DATA_PARTITION: &str = "hibernal-data";
 /// What is left free on the boot partition, for the device's own files.
@@ -29,6 +30,7 @@ pub struct Image {
     pub bytes: Patched,
     path: PathBuf,
     boot: Range<u64>,
+    first_slot: Option<Range<u64>>,
     has_booted: bool,
 }
 
@@ -56,11 +58,15 @@ impl Image {
         let last_sector = table.header().backup_lba.max(table.header().current_lba);
         let whole = last_sector < size / 512 && boot.end <= size;
         ensure!(whole, "{} is cut short at {}; download or build it again", path.display(), HumanBytes(size));
+        let first_slot = named(FIRST_SLOT).and_then(|slot| {
+            let start = slot.bytes_start(Lb512).ok()?;
+            Some(start..start.checked_add(slot.bytes_len(Lb512).ok()?).filter(|end| *end <= size)?)
+        });
         let has_booted = named(DATA_PARTITION).is_some();
-        Ok(Self { bytes: Patched::new(file, size), path: path.into(), boot, has_booted })
+        Ok(Self { bytes: Patched::new(file, size), path: path.into(), boot, first_slot, has_booted })
     }
 
-    /// Adds a device's configuration and first bundles to the boot partition.
+    /// Adds a device's configuration, first bundles and backup to the boot partition.
     pub fn configure(&mut self, device: &Enrolment) -> Result<()> {
         let (path, has_booted) = (self.path.clone(), self.has_booted);
         let volume = self.boot_volume()?;
@@ -73,25 +79,28 @@ impl Image {
         let stats = volume.stats()?;
         let cluster = u64::from(stats.cluster_size());
         let mut needed = text.len() as u64 + BOOT_RESERVE;
-        for (_, bundle) in &device.bundles {
-            needed += bundle.metadata()?.len().next_multiple_of(cluster);
+        for (_, source) in &device.files {
+            needed += source.metadata()?.len().next_multiple_of(cluster);
         }
         let free = u64::from(stats.free_clusters()) * cluster;
+        let (what, advice) = match device.files.iter().any(|(name, _)| name == backup::FILE) {
+            true => ("backup and bundles", "add --without-modules, and push the modules again"),
+            false => ("bundles", "deliver some later, by stick or `hibernal push`"),
+        };
         ensure!(
             needed <= free,
-            "the bundles need {}, and the boot partition has {} free; deliver some later, by stick or `hibernal push`",
+            "the {what} need {}, and the boot partition has {} free; {advice}",
             HumanBytes(needed),
             HumanBytes(free)
         );
         volume.root_dir().create_file(FILE)?.write_all(text.as_bytes())?;
-        for (name, bundle) in &device.bundles {
+        for (name, source) in &device.files {
             let copy = || -> io::Result<u64> {
-                let mut file = volume.root_dir().open_dir(BUNDLES_DIR)?.create_file(name)?;
+                let mut file = volume.root_dir().create_file(name)?;
                 file.truncate()?;
-                io::copy(&mut File::open(bundle)?, &mut file)
+                io::copy(&mut File::open(source)?, &mut file)
             };
-            copy()
-                .with_context(|| format!("cannot copy {} to the boot partition's {BUNDLES_DIR}", bundle.display()))?;
+            copy().with_context(|| format!("cannot copy {} to the boot partition", source.display()))?;
         }
         Ok(volume.unmount()?)
     }
@@ -106,6 +115,12 @@ impl Image {
             (_, true) => Ok(Architecture::Aarch64),
             _ => bail!("{} has no UEFI loader; use the x86_64 or the aarch64 image", path.display()),
         }
+    }
+
+    /// The partition that holds the system.
+    pub fn first_slot(&mut self) -> Result<Window<'_>> {
+        let missing = || format!("{} has no whole partition {FIRST_SLOT}", self.path.display());
+        Ok(self.bytes.window(self.first_slot.clone().with_context(missing)?))
     }
 
     fn boot_volume(&mut self) -> Result<FileSystem<Window<'_>>> {

@@ -8,9 +8,16 @@ mod folder;
 mod image;
 mod kubeconfig;
 mod patched;
+mod restore;
 mod settings;
 mod target;
+mod update;
 mod vm;
+
+pub use update::{Args as UpdateArgs, run as make_update};
+
+pub use folder::folder_of;
+pub use target::confirm;
 
 /// A command that works on a fleet folder, and needs no device.
 #[derive(clap::Subcommand)]

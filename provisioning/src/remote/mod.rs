@@ -7,14 +7,17 @@ mod device;
 mod list;
 mod logs;
 mod names;
+mod os;
 mod output;
+mod project;
 mod push;
+mod recovery;
 mod redact;
 mod rollout;
 mod support;
 mod upload;
 
-pub use cluster::Clusters;
+pub use cluster::{Cluster, Clusters};
 pub use output::Reported;
 
 /// A command that needs a kubeconfig.
@@ -31,6 +34,9 @@ pub enum Command {
     #[command(visible_alias = "delete")]
     Rm(change::RmArgs),
     SupportBundle(support::Args),
+    Os(os::Args),
+    Backup(recovery::BackupArgs),
+    Reset(recovery::ResetArgs),
 }
 
 /// Runs `command` on `clusters`.
@@ -44,6 +50,9 @@ pub async fn run(clusters: &Clusters, command: Command) -> anyhow::Result<()> {
         Command::Restart(args) => change::restart(clusters, args).await,
         Command::Rollback(args) => change::rollback(clusters, args).await,
         Command::Rm(args) => change::rm(clusters, args).await,
+        Command::Backup(args) => recovery::backup(clusters, args).await,
+        Command::Reset(args) => recovery::reset(clusters, args).await,
+        Command::Os(args) => os::run(clusters, args).await,
         Command::SupportBundle(args) => support::run(clusters, args).await,
     }
 }

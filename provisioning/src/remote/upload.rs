@@ -1,12 +1,12 @@
 //! Sends a file to a device in chunks, across a link that may be slow or may drop.
 
 use std::io::SeekFrom;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use hibernal_api::manage::{Content, Object, UploadRequest, UploadStatus};
-use hibernal_bundle::Digest;
+use hibernal_api::manage::{Content, Object, UpdateRequest, UploadRequest, UploadStatus};
+use hibernal_bundle::{Blob, Digest};
 use http::Method;
 use indicatif::ProgressBar;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
@@ -38,7 +38,16 @@ pub struct Source {
 /// Uploads `source` and follows the device's work on it to the end. `apply` is called when the device is ready for
 /// a bundle's manifests. Returns whether the device changed.
 pub async fn upload(cluster: &Cluster, source: &Source, apply: impl AsyncFn() -> Result<()>) -> Result<bool> {
-    let mut upload = Upload { cluster, source, chunk: FIRST_CHUNK, fresh_starts: 0, shown: None };
+    let blob = Blob { digest: source.digest, size: source.size };
+    send(Upload::new(cluster, &source.path, blob, Route::Store(source.content)), apply).await
+}
+
+/// Sends an OS update to one node, and waits until it is staged there.
+pub async fn send_update(cluster: &Cluster, path: &Path, blob: Blob, node: &str, urgent: bool) -> Result<()> {
+    send(Upload::new(cluster, path, blob, Route::Node { name: node, urgent }), async || Ok(())).await.map(drop)
+}
+
+async fn send(mut upload: Upload<'_>, apply: impl AsyncFn() -> Result<()>) -> Result<bool> {
     let mut status = upload.begin().await?;
     let mut patience = Patience::new();
     let mut applied: Option<Result<()>> = None;
@@ -90,9 +99,18 @@ pub async fn upload(cluster: &Cluster, source: &Source, apply: impl AsyncFn() ->
     }
 }
 
+/// Where a file goes.
+#[derive(Clone, Copy)]
+enum Route<'a> {
+    Store(Content),
+    Node { name: &'a str, urgent: bool },
+}
+
 struct Upload<'a> {
     cluster: &'a Cluster,
-    source: &'a Source,
+    path: &'a Path,
+    blob: Blob,
+    route: Route<'a>,
     /// The size of the next chunk.
     chunk: u64,
     fresh_starts: u32,
@@ -102,12 +120,23 @@ struct Upload<'a> {
 
 type Answer = Result<UploadStatus, DeviceError>;
 
-impl Upload<'_> {
+impl<'a> Upload<'a> {
+    fn new(cluster: &'a Cluster, path: &'a Path, blob: Blob, route: Route<'a>) -> Self {
+        Self { cluster, path, blob, route, chunk: FIRST_CHUNK, fresh_starts: 0, shown: None }
+    }
+
     async fn begin(&self) -> Answer {
-        let Source { content, digest, size, .. } = *self.source;
-        let request = UploadRequest { content, digest: digest.to_string(), size };
-        let body = serde_json::to_vec(&request).expect("the request is plain data");
-        let path = format!("/namespaces/{}/uploads", self.cluster.namespace);
+        let (digest, size) = (self.blob.digest.to_string(), self.blob.size);
+        let (path, body) = match self.route {
+            Route::Store(content) => {
+                let request = UploadRequest { content, digest, size };
+                (format!("/namespaces/{}/uploads", self.cluster.namespace), serde_json::to_vec(&request))
+            }
+            Route::Node { name, urgent } => {
+                (format!("/hosts/{name}/update"), serde_json::to_vec(&UpdateRequest { digest, size, urgent }))
+            }
+        };
+        let body = body.expect("the request is plain data");
         Ok(self.cluster.ask::<Object<_>>(Method::POST, &path, body).await?.status)
     }
 
@@ -116,19 +145,23 @@ impl Upload<'_> {
     }
 
     async fn ask(&self, method: Method, suffix: &str, body: Vec<u8>) -> Answer {
-        let path = format!("/namespaces/{}/uploads/{}{suffix}", self.cluster.namespace, self.source.digest.hex());
+        let digest = self.blob.digest;
+        let path = match self.route {
+            Route::Store(_) => format!("/namespaces/{}/uploads/{}{suffix}", self.cluster.namespace, digest.hex()),
+            Route::Node { name, .. } => format!("/hosts/{name}/update?digest={digest}{}", suffix.replace('?', "&")),
+        };
         Ok(self.cluster.ask::<Object<_>>(method, &path, body).await?.status)
     }
 
     /// The outer error is the file's, and the inner the device's.
     async fn send_chunk(&mut self, offset: u64) -> Result<Answer> {
-        let mut bytes = vec![0; self.chunk.min(self.source.size.saturating_sub(offset)) as usize];
+        let mut bytes = vec![0; self.chunk.min(self.blob.size.saturating_sub(offset)) as usize];
         let read = async {
-            let mut file = tokio::fs::File::open(&self.source.path).await?;
+            let mut file = tokio::fs::File::open(self.path).await?;
             file.seek(SeekFrom::Start(offset)).await?;
             file.read_exact(&mut bytes).await
         };
-        read.await.with_context(|| format!("cannot read {}", self.source.path.display()))?;
+        read.await.with_context(|| format!("cannot read {}", self.path.display()))?;
 
         let started = Instant::now();
         let answer = self.ask(Method::PATCH, &format!("?offset={offset}"), bytes).await;
@@ -140,6 +173,7 @@ impl Upload<'_> {
     fn show(&mut self, status: &UploadStatus) {
         let (doing, offset) = match *status {
             UploadStatus::Receiving { offset } => ("uploading", Some(offset)),
+            UploadStatus::Verifying if matches!(self.route, Route::Node { .. }) => ("writing the other slot", None),
             UploadStatus::Verifying => ("verifying", None),
             UploadStatus::AwaitingManifests { .. } => ("applying manifests", None),
             UploadStatus::Installing => ("waiting for operators", None),
@@ -148,7 +182,7 @@ impl Upload<'_> {
         self.shown.take_if(|(shown, _)| *shown != doing);
         let (_, bar) = self.shown.get_or_insert_with(|| {
             let label = self.cluster.label(doing);
-            let bar = |_| terminal::progress_bar(&label, self.source.size);
+            let bar = |_| terminal::progress_bar(&label, self.blob.size);
             (doing, offset.map_or_else(|| terminal::spinner(&label), bar))
         });
         bar.set_position(offset.unwrap_or(0));
