@@ -125,6 +125,9 @@ impl Seed {
             let plain = token.bytes().all(|c| c.is_ascii_alphanumeric() || b":.".contains(&c)) && !token.ends_with(':');
             require!(plain && (16..=256).contains(&token.len()), "seed: a token is damaged; {ADVICE}");
         }
+        for pem in self.daemon.iter().flat_map(|own| [&own.server_authority, &own.certificate, &own.key]) {
+            require!(pem_body(pem).is_some(), "seed.daemon: it is damaged; {ADVICE}");
+        }
         if joins {
             require!(self.tls.is_empty(), "seed.tls: a device that joins gets these from its server; {ADVICE}");
             return Ok(());

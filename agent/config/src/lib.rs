@@ -5,12 +5,14 @@
 //! ```text
 //! hibernal.yaml        a `Config`: the settings that a person writes, then the `seed` that the CLI generates
 //! bundles/*.hib        the first bundles
+//! backup.tar.gz        a backup to start from
 //! hibernal-error.txt   written by the device, when it cannot use the configuration
 //! ```
 //!
 //! Every string in a [`Config`] that [`Config::read`] returns is safe to write unquoted into a systemd or k3s file.
 //! No error shows a secret.
 
+pub mod backup;
 mod check;
 mod file;
 mod keys;
@@ -21,7 +23,7 @@ mod update;
 
 pub use file::{Error, find};
 pub use keys::{Key, TrustedKey};
-pub use model::{Config, DiskClass, Network, Peer, Role, Seed, WireGuard};
+pub use model::{Config, Credential, DiskClass, Network, Peer, Role, Seed, WireGuard};
 pub use pki::{Authority, Identity};
 pub use scalar::parse_address;
 pub use update::UpdateCertificate;
@@ -36,6 +38,8 @@ pub const ERROR_FILE: &str = "hibernal-error.txt";
 pub const BUNDLES_DIR: &str = "bundles";
 /// The API server's port.
 pub const API_PORT: u16 = 6443;
+/// The group of every node's `hibernald`.
+pub const DAEMON_GROUP: &str = "hibernal:nodes";
 /// The authorities that k3s adopts from `server/tls`, where each is a `.crt` and a `.key` file.
 pub const AUTHORITIES: [&str; 5] = ["server-ca", "client-ca", "request-header-ca", "etcd/peer-ca", "etcd/server-ca"];
 /// The file in `server/tls` whose key signs ServiceAccount tokens.

@@ -147,6 +147,21 @@ pub struct Seed {
     /// PEM text by path under k3s's `server/tls`. Empty for a device that joins.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tls: BTreeMap<String, String>,
+    /// For a device that joins, and so cannot issue one itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub daemon: Option<Credential>,
+}
+
+/// How one node's `hibernald` and the API server know each other, in PEM.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Credential {
+    /// The certificate of the API server's authority.
+    pub server_authority: String,
+    /// The daemon's certificate.
+    pub certificate: String,
+    /// The daemon's key.
+    pub key: String,
 }
 
 impl Config {

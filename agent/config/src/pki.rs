@@ -15,7 +15,7 @@ use ring::rand::SystemRandom;
 use yasna::models::ObjectIdentifier;
 use yasna::{ASN1Result, BERReader, Tag};
 
-use crate::{AUTHORITIES, Error, Role, SERVICE_KEY, Seed};
+use crate::{AUTHORITIES, Credential, DAEMON_GROUP, Error, Role, SERVICE_KEY, Seed};
 
 /// Replacing an authority means visiting every device, so it outlasts them.
 const AUTHORITY_LIFE: Duration = Duration::from_secs(50 * 365 * 24 * 3600);
@@ -85,7 +85,13 @@ impl Seed {
             tls.insert(format!("{name}.key"), key.serialize_pem().replace('\r', ""));
         }
         let password = || random_bytes().map(hex::encode);
-        Ok(Self { time: since_1970(now).as_secs(), token: password()?, agent_token: Some(password()?), tls })
+        Ok(Self {
+            time: since_1970(now).as_secs(),
+            token: password()?,
+            agent_token: Some(password()?),
+            tls,
+            daemon: None,
+        })
     }
 
     /// The seed for a device that joins the cluster whose first server has this one.
@@ -98,7 +104,16 @@ impl Seed {
             }
             Role::Single | Role::Server => (format!("server:{}", self.token), agent_token),
         };
-        Ok(Self { time: self.time, token: format!("K10{authority}::{login}"), agent_token, tls: BTreeMap::new() })
+        let token = format!("K10{authority}::{login}");
+        Ok(Self { time: self.time, token, agent_token, tls: BTreeMap::new(), daemon: None })
+    }
+
+    /// A new credential for the `hibernald` of `node`. It lasts as long as the authority: a node that has been in a
+    /// box or cut off for years could not renew it, and no jump of the clock may end it.
+    pub fn daemon_credential(&self, node: &str, now: SystemTime) -> Result<Credential, Error> {
+        let (user, until) = (format!("hibernald:{node}"), now + AUTHORITY_LIFE);
+        let Identity { certificate, key } = self.authority("client-ca")?.client(&user, Some(DAEMON_GROUP), until)?;
+        Ok(Credential { server_authority: self.file("server-ca.crt")?.into(), certificate, key })
     }
 
     /// One of the [`AUTHORITIES`].

@@ -1,6 +1,7 @@
 //! The control plane's own certificates, which last a year.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -11,7 +12,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::Root;
-use crate::root::TLS;
+use crate::root::{TLS, files_in, remove};
 use crate::services::STEADY_ADDRESS;
 
 const DAY: u64 = 24 * 3600;
@@ -32,6 +33,15 @@ pub fn renewal_due(root: &Root, now: SystemTime) -> Result<bool> {
         }
     }
     Ok(false)
+}
+
+/// k3s does not flush the keys and tokens that it writes, so a power cut can leave them empty. It makes a missing file
+/// again, but stops at an empty one.
+pub(crate) fn drop_empty_files(root: &Root) -> Result<()> {
+    let folders = ["k3s/server", "k3s/server/cred", "k3s/server/tls", "k3s/server/tls/etcd", "k3s/agent", "node"];
+    let files = folders.into_iter().flat_map(|folder| files_in(&root.path("var/lib/rancher").join(folder)));
+    let is_empty = |path: &PathBuf| path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
+    files.filter(is_empty).try_for_each(|path| remove(&path))
 }
 
 /// When the first certificate in a file expires.
@@ -68,6 +78,15 @@ mod tests {
 
     use super::*;
     use crate::root::{CONFIG, scratch};
+
+    #[test]
+    fn a_key_that_a_power_cut_left_empty_is_dropped() {
+        let (_folder, root) = scratch();
+        root.write(&format!("{TLS}/client-admin.key"), "").unwrap();
+        root.write(&format!("{TLS}/client-ca.key"), "key").unwrap();
+        drop_empty_files(&root).unwrap();
+        assert_eq!(files_in(&root.path(TLS)), [root.path(TLS).join("client-ca.key")]);
+    }
 
     #[test]
     fn a_restart_is_due_in_the_last_ninety_days_and_until_it_has_happened() {

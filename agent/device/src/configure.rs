@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::root::{CONFIG, make_folder};
-use crate::{Root, disk, first_boot, network, services, tool};
+use crate::{Root, certificates, disk, first_boot, network, services, tool};
 
 /// Sets the clock and the host name, and writes the settings of networkd, k3s and `hibernald`.
 pub fn run(root: &Root) -> Result<()> {
@@ -28,6 +28,10 @@ pub fn run(root: &Root) -> Result<()> {
 fn visit_boot_partition(root: &Root) -> Result<()> {
     let (device, boot) = (root.path("dev/hibernal/boot"), root.path("run/hibernal/boot"));
     make_folder(&boot)?;
+    // FAT has no journal. The checker also fails when it has mended something, and mounting tells the rest.
+    if let Err(error) = tool::run(Command::new("fsck.vfat").args(["-a", "-w"]).arg(&device)) {
+        eprintln!("the boot partition was not clean: {error:#}");
+    }
     let options = "nodev,nosuid,noexec,noatime,umask=077,utf8";
     tool::run(Command::new("mount").args(["-t", "vfat", "-o", options]).arg(device).arg(&boot))?;
     let adopted = first_boot::adopt(root, &boot, SystemTime::now());
@@ -38,6 +42,7 @@ fn visit_boot_partition(root: &Root) -> Result<()> {
 
 fn apply(root: &Root) -> Result<()> {
     let config = root.config()?;
+    certificates::drop_empty_files(root)?;
     // systemd has already moved the clock up to the image's build time, and timesyncd to the last saved time.
     let floor = config.seed.as_ref().map_or(0, |seed| seed.time);
     if SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() < floor {

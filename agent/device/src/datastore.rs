@@ -1,11 +1,12 @@
 //! A single server's SQLite datastore, which a power cut can damage on a disk that lies about its writes.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use hibernal_bundle::persist;
+use hibernal_config::Role;
 
 use crate::root::{make_folder, remove};
 use crate::{Root, tool};
@@ -14,45 +15,116 @@ const FOLDER: &str = "var/lib/rancher/k3s/server/db";
 const BACKUP: &str = "var/lib/hibernal/device/state.db";
 /// The database comes last: a journal that outlived it would be replayed into the next one.
 const FILES: [&str; 3] = ["state.db-wal", "state.db-shm", "state.db"];
+/// What k3s keeps about one disk and its keys. It refuses to start, or refuses nodes, if these are another's, and it
+/// makes them again if they are missing.
+const BOUND_TO_THE_DISK: [&str; 4] = [
+    "/bootstrap/*",
+    "/registry/secrets/kube-system/k3s-serving",
+    "/registry/secrets/kube-system/*.node-password.k3s",
+    "/registry/configmaps/kube-system/extension-apiserver-authentication",
+];
 
-/// Run while the datastore is closed. Sets a damaged one aside, and puts the last backup in its place.
-pub fn check(root: &Root) -> Result<()> {
+/// Where kine is to keep its data. These are its defaults but for `_synchronous`: with `NORMAL` it acknowledges writes
+/// that a power cut then loses.
+pub(crate) fn endpoint() -> String {
+    let options = "_journal_mode=WAL&_busy_timeout=30000&_synchronous=FULL&_txlock=immediate&_stmt_cache_size=20";
+    format!("sqlite:///{FOLDER}/state.db?{options}&cache=shared")
+}
+
+/// Run before each start of the control plane.
+pub fn prepare(root: &Root) -> Result<()> {
+    if check(root)? {
+        // If it is running, it has seen changes that are now undone, and has bundles to install again.
+        let restart = tool::run(Command::new("systemctl").args(["--no-block", "try-restart", "hibernald.service"]));
+        restart.map(drop).unwrap_or_else(|error| eprintln!("{error:#}"));
+    }
+    Ok(())
+}
+
+/// Sets a damaged datastore aside, and puts the last backup in its place. Returns whether it did.
+fn check(root: &Root) -> Result<bool> {
     let (folder, backup) = (root.path(FOLDER), root.path(BACKUP));
+    make_folder(&folder)?;
     let database = folder.join("state.db");
     let damage = match fs::metadata(&database) {
         Ok(file) if file.len() > 0 => damage(&database)?,
         _ => backup.exists().then(|| "it is empty".into()),
     };
-    let Some(damage) = damage else { return Ok(()) };
-    let kept = set_aside(&folder)?;
+    let Some(damage) = damage else { return Ok(false) };
+    let kept = set_aside(&folder, "damaged")?;
     let outcome = if backup.exists() && self::damage(&backup)?.is_none() {
-        let partial = folder.join("state.db.partial");
-        fs::copy(&backup, &partial).context("cannot restore the datastore's backup")?;
-        persist(&partial, &database)?;
+        copy(&backup, &database)?;
         format!("the backup of {:.0} is restored", jiff::Timestamp::try_from(backup.metadata()?.modified()?)?)
     } else {
         "there is no backup, so the cluster starts empty".into()
     };
-    root.notify("datastore", &format!("the datastore was damaged ({damage}) and is kept in {kept:?}; {outcome}"))
+    root.notify("datastore", &format!("the datastore was damaged ({damage}) and is kept in {kept:?}; {outcome}"))?;
+    Ok(true)
 }
 
 /// Run at any time. A damaged datastore never replaces the backup.
 pub fn back_up(root: &Root) -> Result<()> {
-    let (backup, partial) = (root.path(BACKUP), root.path(BACKUP).with_added_extension("partial"));
-    let folder = backup.parent().expect("a file is in a folder");
+    snapshot(root, &root.path(BACKUP))
+}
+
+/// Makes a new backup, and opens it.
+pub(crate) fn export(root: &Root) -> Result<File> {
+    match root.config()?.role {
+        Role::Single => back_up(root)?,
+        Role::Server => bail!("its datastore is etcd, of which the other servers and k3s's snapshots are the copies"),
+        Role::Agent => bail!("an agent has no datastore; name its server"),
+    }
+    File::open(root.path(BACKUP)).context("cannot open the datastore's backup")
+}
+
+/// Replaces the file `to` with a checked copy of the datastore, which may be in use.
+pub(crate) fn snapshot(root: &Root, to: &Path) -> Result<()> {
+    let folder = to.parent().expect("a file is in a folder");
+    let partial = folder.join("state.db.partial");
     make_folder(folder)?;
+    let lock = File::open(folder).with_context(|| format!("cannot open {folder:?}"))?;
+    lock.lock().context("cannot wait for another backup")?;
     remove(&partial)?;
     let copy = || {
         // Reading the table keeps an emptied datastore from passing for a sound one.
         let statements = "SELECT count(*) FROM kine; VACUUM INTO 'state.db.partial'";
         tool::run(sqlite(&root.path(FOLDER).join("state.db"), statements).current_dir(folder))?;
-        match damage(&partial)? {
-            None => Ok(persist(&partial, &backup)?),
-            Some(damage) => bail!("it is damaged ({damage})"),
-        }
+        require_sound(&partial)?;
+        anyhow::Ok(persist(&partial, to)?)
     };
     let outcome = copy().context("cannot back up the datastore");
     remove(&partial).and(outcome)
+}
+
+/// Run while the datastore is closed. Puts a copy of `from` in its place, and in that of its backup, which may be of
+/// a later Kubernetes. What was there stays in `replaced`.
+pub(crate) fn restore(root: &Root, from: &Path) -> Result<()> {
+    require_sound(from)?;
+    // First, so that after a power cut `check` finishes the work.
+    copy(from, &root.path(BACKUP))?;
+    set_aside(&root.path(FOLDER), "replaced")?;
+    copy(from, &root.path(FOLDER).join("state.db"))
+}
+
+/// Restores another disk's datastore from `file`, which it changes.
+pub(crate) fn adopt(root: &Root, file: &Path) -> Result<()> {
+    require_sound(file)?;
+    let bound = BOUND_TO_THE_DISK.map(|pattern| format!("name GLOB '{pattern}'")).join(" OR ");
+    tool::run(&mut sqlite(file, &format!("PRAGMA secure_delete=ON; DELETE FROM kine WHERE {bound}")))?;
+    restore(root, file)
+}
+
+fn require_sound(database: &Path) -> Result<()> {
+    // SQLite would make a missing file, and finds nothing wrong with an empty one.
+    ensure!(database.metadata().is_ok_and(|file| file.len() > 0), "{database:?} is missing or empty");
+    damage(database)?.map_or(Ok(()), |damage| bail!("the datastore is damaged ({damage})"))
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    let partial = to.with_added_extension("partial");
+    make_folder(to.parent().expect("a file is in a folder"))?;
+    fs::copy(from, &partial).with_context(|| format!("cannot copy {from:?} to {partial:?}"))?;
+    Ok(persist(&partial, to)?)
 }
 
 fn sqlite(database: &Path, statement: &str) -> Command {
@@ -74,9 +146,9 @@ fn damage(database: &Path) -> Result<Option<String>> {
     }
 }
 
-/// Moves the database's files into `damaged`. What was there stays for one more turn, as `damaged.old`.
-fn set_aside(folder: &Path) -> Result<PathBuf> {
-    let (kept, older) = (folder.join("damaged"), folder.join("damaged.old"));
+/// Moves the database's files into the folder `name`. What was there stays for one more turn, as `name.old`.
+fn set_aside(folder: &Path, name: &str) -> Result<PathBuf> {
+    let (kept, older) = (folder.join(name), folder.join(format!("{name}.old")));
     if kept.join("state.db").exists() && folder.join("state.db").exists() {
         let _ = fs::remove_dir_all(&older);
         fs::rename(&kept, &older).with_context(|| format!("cannot rename {kept:?}"))?;
@@ -138,10 +210,25 @@ mod tests {
     fn an_interrupted_restore_is_finished_and_the_damaged_copy_stays() {
         let (_folder, root) = scratch();
         fs::write(populate(&root), "rubbish").unwrap();
-        let kept = set_aside(&root.path(FOLDER)).unwrap();
+        let kept = set_aside(&root.path(FOLDER), "damaged").unwrap();
         check(&root).unwrap();
         assert_eq!(query(&root, "SELECT count(*) FROM kine"), "500");
         assert_eq!(fs::read(kept.join("state.db")).unwrap(), b"rubbish");
+    }
+
+    #[test]
+    fn a_restored_snapshot_is_also_what_later_damage_leads_back_to() {
+        let (_folder, root) = scratch();
+        let (database, older) = (populate(&root), root.path("older/state.db"));
+        snapshot(&root, &older).unwrap();
+        query(&root, "DELETE FROM kine");
+        back_up(&root).unwrap();
+        assert!(restore(&root, &root.path("older/none.db")).is_err());
+        restore(&root, &older).unwrap();
+        assert_eq!(query(&root, "SELECT count(*) FROM kine"), "501");
+        fs::write(database, "").unwrap();
+        assert!(check(&root).unwrap());
+        assert_eq!(query(&root, "SELECT count(*) FROM kine"), "501");
     }
 
     #[test]

@@ -10,10 +10,10 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use hibernal_bundle::{persist, write_atomically};
-use hibernal_config::{BUNDLES_DIR, Config, ERROR_FILE, FILE, Seed, find};
+use hibernal_config::{BUNDLES_DIR, Config, ERROR_FILE, FILE, Seed, backup, find};
 
-use crate::Root;
 use crate::root::{CONFIG, DAEMON_USER, SIDELOAD, TLS, files_in, make_folder, remove};
+use crate::{Root, replacement};
 
 /// Exists from just before the configuration is stored until the boot partition holds no secret.
 const UNWIPED: &str = "var/lib/hibernal/device/unwiped";
@@ -24,7 +24,12 @@ const TOPIC: &str = "configuration";
 pub(crate) fn adopt(root: &Root, boot: &Path, now: SystemTime) -> Result<()> {
     if !root.path(CONFIG).try_exists()? {
         match find(boot).and_then(|found| found.map(|path| Config::read(&path)).transpose()) {
-            Ok(Some(config)) => store(root, boot, config, now)?,
+            Ok(Some(config)) => {
+                if let Some(Err(error)) = backup_in(boot).map(|file| replacement::restore(root, &file, &config)) {
+                    return explain(root, boot, &format!("not configured: cannot restore {}: {error:#}", backup::FILE));
+                }
+                store(root, boot, config, now)?;
+            }
             Ok(None) => {
                 let advice = format!("not configured: put {FILE} on the partition HIBERNAL, and restart");
                 return root.notify(TOPIC, &advice);
@@ -58,9 +63,7 @@ fn store(root: &Root, boot: &Path, mut config: Config, now: SystemTime) -> Resul
     if config.seed.is_none() {
         config.seed = Some(Seed::generate(&config.name, now)?);
     }
-    for (path, text) in config.seed.iter().flat_map(|seed| &seed.tls) {
-        root.write(&format!("{TLS}/{path}"), text)?;
-    }
+    seed_authorities(root, &config)?;
     let folder = first_bundles(root);
     make_folder(&folder)?;
     for bundle in bundles_in(&boot.join(BUNDLES_DIR)) {
@@ -73,9 +76,18 @@ fn store(root: &Root, boot: &Path, mut config: Config, now: SystemTime) -> Resul
     root.write(CONFIG, &config.to_yaml())
 }
 
-/// Overwrites and deletes the configuration, and the bundles, whose manifests may hold Secrets.
+pub(crate) fn seed_authorities(root: &Root, config: &Config) -> Result<()> {
+    let mut files = config.seed.iter().flat_map(|seed| &seed.tls);
+    files.try_for_each(|(path, text)| root.write(&format!("{TLS}/{path}"), text))
+}
+
+fn backup_in(boot: &Path) -> Option<PathBuf> {
+    Some(boot.join(backup::FILE)).filter(|file| file.is_file())
+}
+
+/// Overwrites and deletes the configuration, and the bundles and the backup, which may hold Secrets.
 fn wipe(boot: &Path) -> Result<()> {
-    for path in find(boot)?.into_iter().chain(bundles_in(&boot.join(BUNDLES_DIR))) {
+    for path in find(boot)?.into_iter().chain(bundles_in(&boot.join(BUNDLES_DIR))).chain(backup_in(boot)) {
         let overwrite = || {
             let mut file = File::options().write(true).open(&path)?;
             io::copy(&mut io::repeat(0).take(file.metadata()?.len()), &mut file)?;

@@ -1,8 +1,4 @@
 # The account that installs bundles. It comes last, so that it never exists without its binding.
-apiVersion: v1
-kind: Namespace
-metadata: {name: hibernal-system}
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: hibernal-installer}

@@ -7,7 +7,7 @@ use hibernal_config::{Config, Role};
 use serde_json::{Value, json};
 
 use crate::root::DAEMON_USER;
-use crate::{Root, access};
+use crate::{Root, access, datastore};
 
 /// The dummy interface and its address, as `10-hibernal0.network` has them.
 pub(crate) const STEADY_INTERFACE: &str = "hibernal0";
@@ -17,16 +17,22 @@ pub(crate) const DAEMON_ENV: &str = "run/hibernal/hibernald.env";
 /// Present on a configured device.
 pub(crate) const K3S_ENV: &str = "run/hibernal/k3s.env";
 const TRUST: &str = "run/hibernal/trust.pub";
+const KUBECONFIG: &str = "run/hibernal/hibernald.kubeconfig";
 const MANAGE_PORT: u16 = 9480;
+const PEER_PORT: u16 = 9481;
 const LARGEST_QUOTA: u64 = 8 << 30;
 
 /// `data_size` is that of the data partition, in bytes.
 pub(crate) fn write(root: &Root, config: &Config, data_size: u64) -> Result<()> {
     root.write("run/hibernal/k3s/device.yaml", &format!("{:#}\n", k3s(config)))?;
-    root.write(K3S_ENV, if config.role == Role::Agent { "K3S_COMMAND=agent\n" } else { "K3S_COMMAND=server\n" })?;
-    // Each daemon runs every operator in its cluster, so a cluster has one.
-    if config.join.is_none() {
-        root.write("run/hibernal/hibernald.kubeconfig", &access::daemon_kubeconfig(config)?)?;
+    let environment = match config.role {
+        Role::Single => format!("K3S_COMMAND=server\nK3S_DATASTORE_ENDPOINT={}\n", datastore::endpoint()),
+        Role::Server => "K3S_COMMAND=server\n".into(),
+        Role::Agent => "K3S_COMMAND=agent\n".into(),
+    };
+    root.write(K3S_ENV, &environment)?;
+    if let Some(kubeconfig) = access::daemon_kubeconfig(config)? {
+        root.write(KUBECONFIG, &kubeconfig)?;
         root.write_for(DAEMON_USER, TRUST, &config.trust_pem())?;
         root.write(DAEMON_ENV, &format!("HIBERNALD_FLAGS={}\n", daemon_flags(config, data_size).join(" ")))?;
     }
@@ -71,14 +77,20 @@ fn k3s(config: &Config) -> Value {
 }
 
 fn daemon_flags(config: &Config, data_size: u64) -> Vec<String> {
-    // Only other servers' API servers need to reach the management API over the network.
-    let shared = config.network.address.filter(|_| config.role == Role::Server);
-    let manage = SocketAddr::new(shared.map_or(STEADY_ADDRESS, |address| address.addr()), MANAGE_PORT);
+    let address = match (config.network.address, config.role) {
+        (Some(address), _) => address.addr(),
+        // No node can join this one, so nothing on the network needs to reach its daemon.
+        (None, Role::Single) => STEADY_ADDRESS,
+        // The daemon then announces whatever address its Node has.
+        (None, _) => Ipv4Addr::UNSPECIFIED.into(),
+    };
+    let manage = SocketAddr::new(address, MANAGE_PORT);
     // Half of the partition is always left for k3s, which deletes images and evicts Pods when space runs out.
     let quota = (data_size / 4).min(LARGEST_QUOTA);
     let mut flags = vec![
         format!("--node-name={}", config.name),
         format!("--disk-class={}", config.disk_class),
+        format!("--peer-addr={}", SocketAddr::new(address, PEER_PORT)),
         format!("--manage-addr={manage}"),
         format!("--swap-quota={quota}"),
         format!("--store-quota={quota}"),
@@ -101,7 +113,8 @@ mod tests {
 
     fn device(role: Role, address: Option<&str>, join: Option<&str>) -> Config {
         let seed = Seed::generate("shed", SystemTime::now()).unwrap();
-        let seed = Some(if join.is_some() { seed.for_joining(role).unwrap() } else { seed });
+        let daemon = seed.daemon_credential("shed", SystemTime::now()).ok();
+        let seed = Some(if join.is_some() { Seed { daemon, ..seed.for_joining(role).unwrap() } } else { seed });
         let mut config = Config { role, join: join.map(Into::into), seed, ..Config::named("shed") };
         config.network.address = address.map(|address| address.parse().unwrap());
         config.check().unwrap();
@@ -120,7 +133,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_first_server_starts_the_cluster_and_runs_the_daemon() {
+    fn only_the_first_server_starts_the_cluster_and_every_node_runs_the_daemon() {
         let url = Some("https://192.0.2.1:6443");
         for (role, join, command) in
             [(Role::Server, None, "server"), (Role::Server, url, "server"), (Role::Agent, url, "agent")]
@@ -133,14 +146,16 @@ mod tests {
             assert_eq!(settings["token"], config.seed.unwrap().token);
             assert_eq!(settings["cluster-init"] == true, join.is_none());
             assert_eq!(settings.get("agent-token").is_some(), role == Role::Server);
-            assert_eq!(root.path(DAEMON_ENV).exists(), join.is_none());
+            assert!(root.read(DAEMON_ENV).unwrap().contains("--manage-addr=192.0.2.7:9480"));
+            let port = if role == Role::Agent { 6444 } else { 6443 };
+            assert!(root.read(KUBECONFIG).unwrap().contains(&format!("https://127.0.0.1:{port}")));
             assert!(settings.get("kube-scheduler-arg").is_none());
         }
     }
 
     #[test]
     fn swap_and_modules_leave_half_of_the_partition() {
-        let flags = |size| daemon_flags(&device(Role::Single, Some("192.0.2.7/24"), None), size)[2..].join(" ");
+        let flags = |size| daemon_flags(&device(Role::Single, None, None), size)[3..].join(" ");
         let manage = "--manage-addr=203.0.113.254:9480";
         assert_eq!(flags(4_000_000_000), format!("{manage} --swap-quota=1000000000 --store-quota=1000000000"));
         assert_eq!(flags(1 << 40), format!("{manage} --swap-quota=8589934592 --store-quota=8589934592"));

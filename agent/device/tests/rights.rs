@@ -1,6 +1,7 @@
 //! The rights that the appliance gives `hibernald`, judged by a real API server.
 
 use anyhow::{Result, ensure};
+use hibernal_config::DAEMON_GROUP;
 use hibernal_device::access::{DAEMON, grant};
 use hibernal_hw_tests::{ControlPlane, Guest, Host, Ring, eventually};
 use serde_json::json;
@@ -23,14 +24,14 @@ async fn the_daemon_runs_operators_with_its_rights_and_has_no_others() -> Result
         "patch secrets",
         "create clusterrolebindings",
         "impersonate users",
-        "patch services/kube-dns -n kube-system",
-        "patch customresourcedefinitions/testresources.ring.hibernal.dev",
+        "create validatingwebhookconfigurations",
+        "delete customresourcedefinitions/testresources.ring.hibernal.dev",
     ] {
         ensure!(!can(request).await, "the daemon may {request}");
     }
 
     let mut host = Host::new(&cluster)?;
-    host.kubeconfig = cluster.kubeconfig_for(DAEMON, None)?;
+    host.kubeconfig = cluster.kubeconfig_for("hibernald:worker", Some(DAEMON_GROUP))?;
     host.restart(&cluster).await?;
     let mut ring = Ring::create(&cluster, "ring", 1).await?;
     ring.deploy(&cluster, &host, &[Guest::Rust(0)], json!({})).await?;

@@ -63,6 +63,15 @@ async fn a_real_api_server_takes_the_seed_and_its_kubeconfigs() -> Result<()> {
     assert_eq!(desk.run(&as_robot).await?, "system:serviceaccount:default:robot system:serviceaccounts");
     desk.refuses("kubectl --context barn get namespaces", "certificate is valid for shed").await?;
 
+    add(&desk, &format!("--name shed --replace --address 10.0.0.1/24 --server {address}")).await?;
+    add(&desk, "--name worker --join shed").await?;
+    let own = seed(&desk, "worker")?.daemon.context("the agent has no credential")?;
+    desk.write("agent.pem", own.certificate + &own.key)?;
+    desk.write("agent-ca.pem", own.server_authority)?;
+    let as_agent = "--client-certificate agent.pem --client-key agent.pem --certificate-authority agent-ca.pem";
+    let as_agent = format!("kubectl --kubeconfig /dev/null -s https://{address} --tls-server-name shed {as_agent}");
+    assert_eq!(desk.run(&format!("{as_agent} {whoami}")).await?, "hibernald:worker hibernal:nodes");
+
     let before = desk.read("fleet/devices/shed/kubeconfig")?;
     desk.run("hibernal kubeconfig; hibernal kubeconfig shed --user ada --group field --out ada").await?;
     assert_ne!(desk.read("fleet/devices/shed/kubeconfig")?, before);
@@ -119,7 +128,11 @@ async fn devices_join_the_cluster_that_they_name() -> Result<()> {
     assert_eq!(servers(&desk).await?, "https://10.0.0.1:6443 https://10.0.0.2:6443");
     desk.refuses("hibernal kubeconfig worker", "is an agent").await?;
 
-    desk.refuses(&configure("--name x --join one --bundle a.hib"), "only a cluster's first server").await?;
+    // The server's token would fetch the authorities' keys from k3s.
+    let given = desk.read("fleet/devices/worker/hibernal.yaml")?;
+    let keys = first.tls.iter().filter(|(path, _)| path.ends_with(".key")).filter_map(|(_, pem)| pem.lines().nth(2));
+    assert!(keys.chain([first.token.as_str()]).all(|secret| !given.contains(secret)));
+
     add(&desk, "--name leased").await?;
     desk.refuses(&configure("--name x --join leased"), "leased uses DHCP").await?;
 

@@ -7,21 +7,22 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use hibernal_bundle::Trust;
-use hibernal_config::{Config, Key, Role, Seed, WireGuard};
+use hibernal_config::{BUNDLES_DIR, Config, Key, Role, Seed, WireGuard, backup};
 use ipnet::IpNet;
 
 use super::folder::{Fleet, write_private};
-use super::kubeconfig;
 use super::settings::{Settings, Wanted};
+use super::{kubeconfig, restore};
 use crate::terminal;
 
 /// A device that is ready to be written. The fleet does not know of it until [`record`](Self::record).
 pub struct Enrolment {
     /// What goes into the configuration file.
     pub config: Config,
-    /// The first bundles, each with its name on the boot partition.
-    pub bundles: Vec<(String, PathBuf)>,
+    /// The first bundles and the backup, each with its path on the boot partition.
+    pub files: Vec<(String, PathBuf)>,
     server: Option<url::Url>,
+    _smaller_backup: Option<tempfile::NamedTempFile>,
     _claim: File,
 }
 
@@ -31,11 +32,11 @@ impl Enrolment {
         let claim = fleet.claim(&settings.resolve(fleet)?.config.name)?;
         // Another run may have recorded this name just before the claim.
         let Wanted { mut config, joins, keys_of } = settings.resolve(fleet)?;
-        ensure!(
-            config.join.is_none() || settings.bundles.is_empty(),
-            "--bundle: only a cluster's first server runs operators; give the bundle to that one"
-        );
-        let bundles = check_bundles(&config, &settings.bundles)?;
+        let (mut files, mut smaller) = (check_bundles(&config, &settings.bundles)?, None);
+        if let Some(path) = &settings.restore {
+            smaller = restore::check(path, &config, settings.without_modules)?;
+            files.push((backup::FILE.into(), smaller.as_ref().map_or(&**path, |copy| copy.path()).into()));
+        }
         let now = SystemTime::now();
         let mut seed = match (&config.join, keys_of.as_ref().filter(|old| old.join.is_none())) {
             (Some(_), Some(old)) => {
@@ -53,7 +54,7 @@ impl Enrolment {
             tunnel.private_key = Some(kept.map_or_else(Key::generate, Ok)?);
         }
         config.check().map_err(anyhow::Error::msg)?;
-        Ok(Self { config, bundles, server: settings.server.clone(), _claim: claim })
+        Ok(Self { config, files, server: settings.server.clone(), _smaller_backup: smaller, _claim: claim })
     }
 
     /// Saves the device's keys and kubeconfig in the fleet, and tells the user how to reach it.
@@ -112,7 +113,11 @@ fn joining_seed(fleet: &Fleet, config: &Config, named: Option<Config>) -> Result
         "join: {} uses DHCP, so it cannot have other nodes; flash it with --address",
         first.name
     );
-    Ok(first.seed.as_ref().context("the server has no seed")?.for_joining(config.role)?)
+    let seed = first.seed.as_ref().context("the server has no seed")?;
+    Ok(Seed {
+        daemon: Some(seed.daemon_credential(&config.name, SystemTime::now())?),
+        ..seed.for_joining(config.role)?
+    })
 }
 
 /// Verifies the bundles as the device will, and names them so that they sort in the order given.
@@ -125,7 +130,7 @@ fn check_bundles(config: &Config, paths: &[PathBuf]) -> Result<Vec<(String, Path
         let file = fs::File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         let index = hibernal_bundle::verify(BufReader::new(file), &trust).context(path.display().to_string())?.index;
         ensure!(!names.contains(&index.name), "two of the bundles are called {}; give one", index.name);
-        bundles.push((format!("{number:03}-{}-{}.hib", index.name, index.version), path.clone()));
+        bundles.push((format!("{BUNDLES_DIR}/{number:03}-{}-{}.hib", index.name, index.version), path.clone()));
         names.push(index.name);
     }
     Ok(bundles)

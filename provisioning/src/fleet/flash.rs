@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use hibernal_config::{BUNDLES_DIR, FILE};
+use hibernal_config::{FILE, backup};
 
 use super::enrol::Enrolment;
-use super::folder::{Fleet, FleetFlag, make_folder, write_private};
+use super::folder::{Fleet, FleetFlag, folder_of, make_folder, write_private};
 use super::image::Image;
 use super::settings::Settings;
 use super::target::{Target, confirm};
@@ -77,13 +77,15 @@ pub fn configure(ConfigureArgs { folder, yes, fleet, settings }: &ConfigureArgs)
     if let Some(earlier) = &earlier {
         confirm(&earlier.display().to_string(), *yes)?;
     }
-    for (name, bundle) in &device.bundles {
-        let copy = folder.join(BUNDLES_DIR).join(name);
-        make_folder(&folder.join(BUNDLES_DIR))?;
+    let leftover = folder.join(backup::FILE);
+    ensure!(!leftover.exists(), "the device would start from {}; move it away", leftover.display());
+    for (name, source) in &device.files {
+        let copy = folder.join(name);
+        make_folder(folder_of(&copy))?;
         // `fs::copy` also copies permissions, which FAT refuses.
         let write = || {
             let mut file = File::create(&copy)?;
-            std::io::copy(&mut File::open(bundle)?, &mut file).and_then(|_| file.sync_all())
+            std::io::copy(&mut File::open(source)?, &mut file).and_then(|_| file.sync_all())
         };
         write()
             .inspect_err(|_| drop(fs::remove_file(&copy)))

@@ -48,6 +48,12 @@ pub struct Settings {
     /// A bundle to install at first boot; may be repeated
     #[arg(long = "bundle", value_name = "FILE.hib")]
     pub bundles: Vec<PathBuf>,
+    /// Start from this file of `hibernal backup`
+    #[arg(long, value_name = "FILE.tar.gz")]
+    pub restore: Option<PathBuf>,
+    /// Leave the backup's modules out, so that it fits. Push them again afterwards
+    #[arg(long, requires = "restore")]
+    pub without_modules: bool,
     /// The URL for the kubeconfig [default: the tunnel's address, else the fixed one, else NAME.local]
     #[arg(long, value_name = "URL", value_parser = kubeconfig::parse_server)]
     pub server: Option<url::Url>,
