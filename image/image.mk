@@ -19,7 +19,7 @@ SHELL_SCRIPTS += $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' image rootfs-
 .PHONY: image test-image test-image-parts cross known-board k3s-files device-tools test-aarch64
 
 # k3s comes first, so that a build without it fails before the long part.
-image: k3s-files $(DEVICE_BUILD)
+image: k3s-files $(DEVICE_BUILD) shipped
 	image/debian/build $(BOARD) k3s $(DEVICE_PROGRAMS) dist/images/hibernal-$(BOARD).img
 
 test-image: known-board $(DEVICE_BUILD)
