@@ -11,13 +11,15 @@ import (
 )
 
 // NewManager returns a stock manager whose Start reports an early failure on WebAssembly too.
-// In Hibernal, ctrl.NewManager is this function; only callers of manager.New need to name it.
+// In Hibernal, ctrl.NewManager is this function; only callers of manager.New need to name it. There it
+// also turns leader election off, and fits the webhook and metrics servers to spec.network.listen.
 //
 // Without leader election, a manager starts its controllers while it may already be stopping, for
 // example because a server could not listen. It then waits for them in a loop that never blocks.
 // WebAssembly has no preemption, so nothing else would run again and the error would be lost.
 // This manager adds the controllers just after that wait.
 func NewManager(config *rest.Config, options manager.Options) (manager.Manager, error) {
+	options = adapt(options)
 	stock, err := manager.New(config, options)
 	if err != nil || options.LeaderElection {
 		return stock, err

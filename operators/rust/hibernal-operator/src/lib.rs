@@ -1,7 +1,7 @@
 //! Makes an ordinary [`kube::Client`], in Hibernal or natively.
 //!
 //! Call [`client`] where you would call `Client::try_default`, on a `current_thread` tokio runtime. Nothing else about
-//! an operator changes.
+//! an operator changes. [`http_client`] and [`connect`] reach outside services.
 //!
 //! ```no_run
 //! #[tokio::main(flavor = "current_thread")]
@@ -13,9 +13,14 @@
 //! ```
 
 #[cfg(target_os = "wasi")]
+mod dialer;
+#[cfg(target_os = "wasi")]
 mod guest;
+mod outside;
 
 use kube::{Client, Config};
+
+pub use outside::{HttpClient, connect, http_client};
 
 /// Why there is no client.
 #[derive(Debug, thiserror::Error)]

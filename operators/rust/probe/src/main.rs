@@ -7,15 +7,22 @@
 //! |---|---|
 //! | `echo TEXT`, `env NAME` | Gives the text, or a variable |
 //! | `read PATH`, `list PATH`, `write PATH` | Reads a file, lists a folder, overwrites a file |
+//! | `append PATH BYTES`, `size PATH` | Adds so many bytes to a file, gives its size |
+//! | `folder PATH`, `move PATH PATH`, `remove PATH` | Makes a folder, renames, deletes a folder and all in it |
 //! | `gateway` | Gives the address in its kubeconfig |
 //! | `request METHOD PATH` | Asks its gateway. Further lines are headers, and what follows an empty line is the body |
 //! | `connect ADDRESS`, `datagram ADDRESS` | Sends a few bytes by TCP or UDP |
 //! | `listen ADDRESS` | Listens for ever |
+//! | `lookup NAME`, `exchange HOST:PORT` | Gives a name's addresses, or the reply to a line |
+//! | `fetch URL` | Gives the body, by the helper's client |
+//! | `serve PORT TEXT` | Answers every HTTP request with the text, for ever |
 //! | `sockets COUNT` | Gives how many connections to the gateway it could hold, of that many |
 //! | `keep STEP` | Keeps that step's text in memory, and gives only its length |
 //! | `await PATH` | Sleeps until the file exists |
 //! | `spin`, `hog`, `flood` | Uses CPU, memory or the log without end |
 //! | `exit CODE`, `trap` | Ends |
+
+mod network;
 
 use std::error::Error;
 use std::hint::black_box;
@@ -42,12 +49,25 @@ fn main() {
 
 fn perform(step: &str) -> Outcome {
     let (verb, rest) = step.split_once(' ').unwrap_or((step, ""));
+    let (first, second) = rest.split_once(' ').unwrap_or((rest, ""));
     Ok(match verb {
         "echo" => rest.to_owned(),
         "env" => env::var(rest)?,
         "read" => fs::read_to_string(rest)?,
         "list" => list(rest)?,
         "write" => fs::write(rest, "overwritten").map(|()| String::new())?,
+        "append" => {
+            fs::File::options().create(true).append(true).open(first)?.write_all(&vec![b'x'; second.parse()?])?;
+            String::new()
+        }
+        "size" => fs::metadata(rest)?.len().to_string(),
+        "folder" => fs::create_dir_all(rest).map(|()| String::new())?,
+        "move" => fs::rename(first, second).map(|()| String::new())?,
+        "remove" => fs::remove_dir_all(rest).map(|()| String::new())?,
+        "lookup" => network::lookup(rest)?,
+        "exchange" => network::exchange(rest)?,
+        "fetch" => network::fetch(rest)?,
+        "serve" => network::serve(first.parse()?, second)?,
         "gateway" => gateway()?.to_string(),
         "request" => request(rest)?,
         "connect" => TcpStream::connect(rest.parse::<SocketAddr>()?)?.write(b"probe")?.to_string(),
