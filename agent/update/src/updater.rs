@@ -47,7 +47,8 @@ impl Updater {
     pub(crate) async fn run(mut self) {
         let (mut pause, mut defined, mut complaint) = (FIRST_PAUSE, false, String::new());
         loop {
-            let seen = self.errands.os_report().ok();
+            let (seen, mut intake) = (self.errands.os_report().ok(), self.intake.clone());
+            intake.mark_unchanged();
             let outcome = Box::pin(async {
                 if !defined {
                     self.cluster.install_definition().await?;
@@ -65,15 +66,14 @@ impl Updater {
                 tracing::warn!("OS updates: {error}");
                 complaint = error;
             }
-            self.rest(seen, if idle { IDLE_PAUSE } else { pause }).await;
+            self.rest(seen, intake, if idle { IDLE_PAUSE } else { pause }).await;
         }
     }
 
     /// Sleeps, but not past news from the intake or from the privileged steps.
-    async fn rest(&mut self, seen: Option<Report>, pause: Duration) {
+    async fn rest(&mut self, seen: Option<Report>, mut intake: watch::Receiver<Intake>, pause: Duration) {
         let glance = if seen.as_ref().is_some_and(|report| report.trial.is_some()) { FIRST_PAUSE } else { LAST_PAUSE };
         sleep(FIRST_PAUSE).await;
-        let mut intake = self.intake.clone();
         let news = async {
             while self.errands.os_report().ok() == seen && timeout(glance, intake.changed()).await.is_err() {}
         };
