@@ -106,7 +106,8 @@ impl Delivery {
             cluster.apply_all(&lost, version).await?;
         }
         let receipt = json!(Receipt { serial, objects: manifests.iter().map(reference).collect() });
-        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {KEY: receipt.to_string()}});
+        let (metadata, data) = (json!({"name": format!("bundle-{name}")}), json!({KEY: receipt.to_string()}));
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
         let (params, receipts) = (PatchParams::apply("hibernald").force(), self.receipts()?);
         let written = receipts.patch(&format!("bundle-{name}"), &params, &Patch::Apply(object)).await;
         written.map(drop).map_err(Error::api(format!("write the receipt of bundle {name}")))

@@ -78,7 +78,9 @@ impl Cluster {
     pub(crate) async fn hold(&self, read: Option<Lease>, holding: bool) -> Result<()> {
         let api = self.leases();
         let Some(mut lease) = read else {
-            let empty = Patch::Apply(json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"}));
+            let empty = Patch::Apply(
+                json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": LEASE}}),
+            );
             let params = PatchParams::apply("hibernald");
             return request("make the update Lease", api.patch(LEASE, &params, &empty)).await.map(drop);
         };
