@@ -65,6 +65,8 @@ pub(crate) struct Chores {
     pub(crate) end: Vec<Seat>,
     /// Void Leases that no operator refers to any more.
     pub(crate) delete: Vec<Seat>,
+    /// When the next term can be ended, unless its Lease is renewed.
+    pub(crate) next: Option<Duration>,
 }
 
 impl Keeper {
@@ -163,6 +165,10 @@ impl Keeper {
             match seat.term {
                 Some(_) if overdue(&seat.node, seat.duration) => {
                     chores.end.push(Seat::void(&seat.node, seat.version.clone()));
+                }
+                Some(_) if seat.node != self.node => {
+                    let due = now + seat.duration + IN_FLIGHT - self.silence(&seat.node, now);
+                    chores.next = Some(chores.next.map_or(due, |next| next.min(due)));
                 }
                 None if overdue(&seat.node, LEASE) && named.is_some_and(|named| !named.contains(&seat.node)) => {
                     chores.delete.push(seat.clone());

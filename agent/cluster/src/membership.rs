@@ -161,7 +161,8 @@ impl Rounds {
             let _ = self.leases.delete(seat).await;
         }
         let quiet = hold.alone && named.iter().all(|node| node == nodes.name());
-        Ok(if quiet { LOOK_EVERY } else { RENEW_EVERY })
+        let pause = if quiet { LOOK_EVERY } else { RENEW_EVERY };
+        Ok(chores.next.map_or(pause, |next| pause.min(next.saturating_sub(began))))
     }
 
     /// The Leases, or none if this daemon has been given the rights of a single node only.

@@ -92,7 +92,7 @@ pub fn is_lopsided(from: usize, to: usize) -> bool {
 pub fn plan(nodes: &[Node], operators: &[Operator]) -> Vec<Step> {
     let mut steps = vec![Step::Stay; operators.len()];
     let mut load = vec![0; nodes.len()];
-    let (mut homeless, mut settled) = (Vec::new(), Vec::new());
+    let (mut homeless, mut movable) = (Vec::new(), vec![Vec::new(); nodes.len()]);
     for (at, operator) in operators.iter().enumerate() {
         let eligible = eligible(nodes, operator);
         let open: Vec<_> = eligible.iter().copied().filter(|node| nodes[*node].available).collect();
@@ -108,7 +108,7 @@ pub fn plan(nodes: &[Node], operators: &[Operator]) -> Vec<Step> {
             (Holder::Node(node), None) => {
                 load[node] += weight;
                 if !operator.suspended && nodes[node].available {
-                    settled.push((at, node, open));
+                    movable[node].push((at, open));
                 }
             }
             (Holder::Nobody, None) if eligible.is_empty() => steps[at] = Step::Unschedulable,
@@ -125,7 +125,9 @@ pub fn plan(nodes: &[Node], operators: &[Operator]) -> Vec<Step> {
             load[node] += weight;
         }
     }
-    for (at, from, open) in settled {
+    // Always from the heaviest, or a node might give up so many that it has to take others.
+    while let Some(from) = (0..nodes.len()).filter(|node| !movable[*node].is_empty()).max_by_key(|node| load[*node]) {
+        let (at, open) = movable[from].pop().expect("it has one");
         if let Some(to) = lightest(&open, &load).filter(|to| is_lopsided(load[from], load[*to])) {
             steps[at] = Step::Ask(to);
             load[from] -= 1;

@@ -188,7 +188,7 @@ impl Delivery {
             let compared = Box::pin(self.compare(reach)).await;
             failures = if compared.is_ok() { 0 } else { failures + 1 };
             // The first failures may only be a node that is coming or going.
-            if let (Err(error), 5) = (&compared, failures) {
+            if let (Err(error), 8) = (&compared, failures) {
                 tracing::warn!("this node cannot copy what the others have: {error}");
             }
             let waiting = self.resume_orphans(&view).await;

@@ -159,7 +159,7 @@ impl Delivery {
                     && !self.folder("code").join(code_name(code)).exists()
                     && !duds.contains(&dud)
                 {
-                    let copied = self.copy_code(nodes, peer, code, *proof).await;
+                    let copied = Copier { delivery: self, nodes, peer }.code(code, *proof).await;
                     outcome = outcome.and(copied.map(|sound| duds.extend((!sound).then_some(dud))));
                 }
             }
@@ -173,66 +173,55 @@ impl Delivery {
                 };
                 if !stored && !duds.contains(&dud) {
                     let name = format!("{}.wasm", module.digest.hex());
-                    let copied = self.copy(nodes, peer, ("modules", &name), *module, limits::MODULE).await;
+                    let copied =
+                        Copier { delivery: self, nodes, peer }.file("modules", &name, *module, limits::MODULE).await;
                     outcome = outcome.and(copied.map(|sound| duds.extend((!sound).then_some(dud))));
                 }
             }
         }
         outcome
     }
+}
 
+/// Copies files from one other node.
+struct Copier<'a> {
+    delivery: &'a Arc<Delivery>,
+    nodes: &'a Arc<Nodes>,
+    peer: &'a Member,
+}
+
+impl Copier<'_> {
     /// Returns whether the code was what a trusted key had signed.
-    async fn copy_code(
-        self: &Arc<Self>,
-        nodes: &Arc<Nodes>,
-        peer: &Member,
-        code: &Code,
-        proof: Blob,
-    ) -> Result<bool, Error> {
+    async fn code(&self, code: &Code, proof: Blob) -> Result<bool, Error> {
         let proof_name = proof.digest.hex();
-        let Some(file) = self.pull_file(nodes, peer, ("proofs", &proof_name), proof, LARGEST_PROOF).await? else {
-            return Ok(false);
-        };
-        let index = file.reopen().map_err(FileError::Read).and_then(|file| read_index(file, &self.settings.trust));
+        let Some(file) = self.receive("proofs", &proof_name, proof, LARGEST_PROOF).await? else { return Ok(false) };
+        let index = file.reopen().map_err(FileError::Read).and_then(|file| read_index(file, self.delivery.trust()));
         if !index.as_ref().is_ok_and(|index| index.code.contains(code)) {
             let cause = index.err().map_or("its bundle does not list it".into(), |error| error.to_string());
-            tracing::warn!("node {:?} has code for {} that this node does not trust: {cause}", peer.name, code.module);
+            let (node, module) = (&self.peer.name, code.module);
+            tracing::warn!("node {node:?} has code for {module} that this node does not trust: {cause}");
             return Ok(false);
         }
-        let path = self.folder("proofs").join(proof_name);
+        let path = self.delivery.folder("proofs").join(proof_name);
         blocking(move || persist(file.path(), &path)).await?;
-        self.copy(nodes, peer, ("code", &code_name(code)), code.file, limits::CODE).await
+        self.file("code", &code_name(code), code.file, limits::CODE).await
     }
 
-    /// Stores a file under the name that it has on `peer`. Returns whether it was the one `expected`.
-    async fn copy(
-        self: &Arc<Self>,
-        nodes: &Arc<Nodes>,
-        peer: &Member,
-        (shelf, name): (&str, &str),
-        expected: Blob,
-        limit: u64,
-    ) -> Result<bool, Error> {
-        let Some(file) = self.pull_file(nodes, peer, (shelf, name), expected, limit).await? else { return Ok(false) };
-        let path = self.folder(shelf).join(name);
+    /// Stores a file under the name that it has on the other node. Returns whether it was the one `expected`.
+    async fn file(&self, shelf: &str, name: &str, expected: Blob, limit: u64) -> Result<bool, Error> {
+        let Some(file) = self.receive(shelf, name, expected, limit).await? else { return Ok(false) };
+        let path = self.delivery.folder(shelf).join(name);
         blocking(move || persist(file.path(), &path)).await?;
-        tracing::info!("copied {shelf}/{name} from node {:?}", peer.name);
+        tracing::info!("copied {shelf}/{name} from node {:?}", self.peer.name);
         Ok(true)
     }
 
-    async fn pull_file(
-        self: &Arc<Self>,
-        nodes: &Arc<Nodes>,
-        peer: &Member,
-        (shelf, name): (&str, &str),
-        expected: Blob,
-        limit: u64,
-    ) -> Result<Option<NamedTempFile>, Error> {
-        FileError::check_size(name, expected.size, limit)?;
-        let (_room, file) = (self.reserve(expected.size).await?, self.store.incoming()?);
-        let sound = nodes.fetch(peer, (shelf, name), expected, file.path()).await?;
+    async fn receive(&self, shelf: &str, name: &str, blob: Blob, limit: u64) -> Result<Option<NamedTempFile>, Error> {
+        FileError::check_size(name, blob.size, limit)?;
+        let (_room, file) = (self.delivery.reserve(blob.size).await?, self.delivery.store.incoming()?);
+        let sound = self.nodes.fetch(self.peer, (shelf, name), blob, file.path()).await?;
         if !sound {
-            tracing::warn!("{shelf}/{name} of node {:?} is gone or damaged", peer.name);
+            tracing::warn!("{shelf}/{name} of node {:?} is gone or damaged", self.peer.name);
         }
         Ok(sound.then_some(file))
     }
