@@ -32,6 +32,7 @@ const START_UP: Duration = Duration::from_secs(10);
 const START_UP_POLL: Duration = Duration::from_millis(50);
 const API_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(10);
 
 pub struct Door {
     operator: Arc<Operator>,
@@ -130,7 +131,7 @@ impl Door {
                     tracing::warn!("{}: {}", self.operator.key(), failure.message);
                 }
                 let pause = if outcome.is_ok() { args.listen_resync } else { retry };
-                retry = if outcome.is_ok() { FIRST_RETRY } else { args.listen_resync.min(retry * 2) };
+                retry = if outcome.is_ok() { FIRST_RETRY } else { LAST_RETRY.min(retry * 2) };
                 self.published.send_replace(Some(outcome));
                 sleep(pause).await;
             }

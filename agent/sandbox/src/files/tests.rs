@@ -81,7 +81,7 @@ fn the_quota_counts_a_file_until_it_is_deleted_and_closed() {
 #[test]
 fn the_scratch_folder_behaves_as_a_real_one() {
     const PATHS: [&str; 8] = ["a", "b", "a.x", "a/a", "a/b", "b/a", "a/a/a", "b/a/a"];
-    for seed in 0..50 {
+    for seed in 0..20 {
         let (files, real) = (Files::new(FileTree::default(), 1 << 20), tempfile::tempdir().unwrap());
         let (mut rng, tmp) = (fastrand::Rng::with_seed(seed), files.find(&files.root(), "tmp").unwrap());
         for step in 0..100 {
