@@ -5,6 +5,7 @@ mod hosted;
 mod idle_hour;
 mod lab;
 mod native;
+mod neighbours;
 mod options;
 mod report;
 mod results;

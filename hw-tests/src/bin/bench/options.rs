@@ -77,6 +77,8 @@ pub enum Scenario {
     Go,
     /// Many operators that share ten modules
     Scale,
+    /// A LatencyCritical ring, alone and beside spinning BestEffort operators
+    Neighbours,
     /// What a Rust ring with one Go operator costs while nothing happens
     IdleHour,
 }
@@ -99,7 +101,8 @@ pub struct Plan {
 impl From<Options> for Plan {
     fn from(options: Options) -> Self {
         let Options { quick, only, sizes, limit_mib, settle, duration, cgroup, host_flags, .. } = options;
-        let usual = [Scenario::Ring, Scenario::Heap, Scenario::Squeeze, Scenario::Go, Scenario::Scale];
+        let usual =
+            [Scenario::Ring, Scenario::Heap, Scenario::Squeeze, Scenario::Go, Scenario::Scale, Scenario::Neighbours];
         let folder = if quick { "dist/bench-quick" } else { "dist/bench" };
         Self {
             out: options.out.unwrap_or_else(|| repository().join(folder)),
@@ -127,6 +130,7 @@ impl Plan {
             (Scenario::Heap, false) => &[20],
             (Scenario::Squeeze | Scenario::IdleHour, false) => &[100],
             (Scenario::Heap | Scenario::Squeeze | Scenario::IdleHour, true) => &[10],
+            (Scenario::Neighbours, _) => &[10],
             (Scenario::Go, false) => &[1, 5],
             (Scenario::Go, true) => &[1, 3],
             (Scenario::Scale, false) => &[250, 500, 1000],

@@ -19,6 +19,7 @@ pub struct Results {
     pub squeeze: Vec<Row<Squeeze>>,
     pub go: Vec<Row<Comparison>>,
     pub scale: Vec<Row<Scale>>,
+    pub neighbours: Vec<Row<Neighbours>>,
     pub idle_hour: Vec<Row<IdleHour>>,
 }
 
@@ -140,6 +141,25 @@ pub struct Scale {
     pub idle_profile: BTreeMap<String, f64>,
 }
 
+/// A LatencyCritical ring, alone and beside spinning BestEffort operators.
+#[derive(Serialize, Deserialize)]
+pub struct Neighbours {
+    pub alone: Spread,
+    pub crowded: Spread,
+    /// The cores that each spinner got while the ring ran.
+    pub spinner_cores: Vec<f64>,
+    /// For each start of a ring operator, the time from its instantiation to its first API request.
+    pub first_request_ms: Vec<f64>,
+}
+
+/// The summary of too many laps to keep.
+#[derive(Serialize, Deserialize)]
+pub struct Spread {
+    pub laps: usize,
+    pub median: f64,
+    pub p99: f64,
+}
+
 /// A host that has nothing to do.
 #[derive(Serialize, Deserialize)]
 pub struct IdleHour {
@@ -180,13 +200,21 @@ impl Latency {
 
     /// The median, which is not a number if nothing was added.
     pub fn median(&self) -> f64 {
-        let mut sorted = self.0.clone();
-        sorted.sort_by(f64::total_cmp);
-        match sorted.len() {
-            0 => f64::NAN,
-            count => (sorted[(count - 1) / 2] + sorted[count / 2]) / 2.0,
-        }
+        quantile(&self.0, 0.5)
     }
+
+    pub fn spread(&self) -> Spread {
+        Spread { laps: self.0.len(), median: self.median(), p99: quantile(&self.0, 0.99) }
+    }
+}
+
+/// The value that `share` of `values` lie below: one of them, or the mean of two. Not a number if there are none.
+pub fn quantile(values: &[f64], share: f64) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let Some(last) = sorted.len().checked_sub(1) else { return f64::NAN };
+    let place = last as f64 * share;
+    (sorted[place.floor() as usize] + sorted[place.ceil() as usize]) / 2.0
 }
 
 #[cfg(test)]

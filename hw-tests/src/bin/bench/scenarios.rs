@@ -9,7 +9,7 @@ use crate::lab::Lab;
 use crate::native::{Language, Native};
 use crate::options::Scenario;
 use crate::results::{Comparison, HostedFigures, Latency, Limited, NativeFigures, Scale, Shape, Squeeze};
-use crate::{idle_hour, usage};
+use crate::{idle_hour, neighbours, usage};
 
 /// Changes that go round unmeasured, while connections and caches fill.
 const WARM_UP_LAPS: usize = 2;
@@ -50,6 +50,10 @@ pub async fn run(scenario: Scenario, lab: &Lab<'_>) -> Result<()> {
             Scenario::Scale => {
                 let shape = Shape { modules: operators.min(SHARED_MODULES), ..distinct };
                 lab.record(|results| &mut results.scale, shape, scale(lab, shape).await?)?;
+            }
+            Scenario::Neighbours => {
+                let figures = neighbours::run(lab, &guests(Language::Rust, distinct)).await?;
+                lab.record(|results| &mut results.neighbours, distinct, figures)?;
             }
             Scenario::IdleHour => idle_hour::run(lab, guests(Language::Rust, distinct)).await?,
         }

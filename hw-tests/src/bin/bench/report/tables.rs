@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Figure, markdown};
-use crate::results::{Comparison, IdleHour, Memory, NativeFigures, Origin, Results, Row, Scale, Squeeze};
+use crate::results::{Comparison, IdleHour, Memory, NativeFigures, Neighbours, Origin, Results, Row, Scale, Squeeze};
 
 /// A list of the runs that the rows come from.
 pub fn origins(results: &Results) -> String {
@@ -11,6 +11,7 @@ pub fn origins(results: &Results) -> String {
     let mut origins: BTreeSet<&Origin> = comparisons.map(|row| &row.origin).collect();
     origins.extend(results.squeeze.iter().map(|row| &row.origin));
     origins.extend(results.scale.iter().map(|row| &row.origin));
+    origins.extend(results.neighbours.iter().map(|row| &row.origin));
     origins.extend(results.idle_hour.iter().map(|row| &row.origin));
     let line = |Origin { date, commit, machine, control_plane, host_flags }: &Origin| {
         let flags = if host_flags.is_empty() { String::new() } else { format!("; `{}`", host_flags.join(" ")) };
@@ -28,6 +29,7 @@ pub fn details(results: &Results) -> String {
         ("Go operators", results.go.is_empty(), comparisons(&results.go)),
         ("Under a memory limit", results.squeeze.is_empty(), squeezes(&results.squeeze)),
         ("Many operators", results.scale.is_empty(), scales(&results.scale)),
+        ("Beside spinning operators", results.neighbours.is_empty(), neighbours(&results.neighbours)),
         ("Idle hour", results.idle_hour.is_empty(), idle_hours(&results.idle_hour)),
     ];
     sections.iter().filter(|(_, empty, _)| !empty).map(|(title, _, body)| format!("\n## {title}\n\n{body}")).collect()
@@ -119,6 +121,16 @@ fn squeezes(rows: &[Row<Squeeze>]) -> String {
         vec![shape.operators.to_string(), figures.limit_mib.to_string(), unlimited, limited]
     });
     markdown("Operators | Limit, MiB | Unlimited: hop, PSS / cgroup | Limited", rows)
+}
+
+fn neighbours(rows: &[Row<Neighbours>]) -> String {
+    let rows = rows.iter().map(|Row { shape, figures, .. }| {
+        let [alone, crowded] =
+            [&figures.alone, &figures.crowded].map(|hop| format!("{:.2} / {:.2}", hop.median, hop.p99));
+        let cores: Vec<_> = figures.spinner_cores.iter().map(|cores| format!("{cores:.2}")).collect();
+        vec![shape.operators.to_string(), alone, crowded, cores.join(", ")]
+    });
+    markdown("Operators | Alone: median / p99 hop, ms | Beside spinners | Cores that each spinner got", rows)
 }
 
 fn scales(rows: &[Row<Scale>]) -> String {

@@ -1,7 +1,7 @@
 //! The project's targets, beside what was measured.
 
 use super::{largest_heap_ring, markdown};
-use crate::results::{Comparison, IdleHour, Latency, Results, Row};
+use crate::results::{Comparison, IdleHour, Latency, Results, Row, quantile};
 use crate::usage::PROGRAM;
 
 /// How far the time that one more operator adds may rise and still count as linear. Quadratic growth would double it.
@@ -17,7 +17,7 @@ struct Finding {
 
 type Judge = fn(&Results) -> Option<Finding>;
 
-const TARGETS: [(&str, &str, Judge); 12] = [
+const TARGETS: [(&str, &str, Judge); 14] = [
     ("100 Rust operators, idle", "at most 32 MiB PSS, and 1/10 of native Rust", idle_ring),
     ("100 Rust operators, active", "in 200 MiB, at most 1.5 times the unlimited hop", squeeze),
     ("One more swapped Go operator, own module", "at most 4 MiB PSS, and 1/8 of native Go", |all| more_go(all, false)),
@@ -29,6 +29,8 @@ const TARGETS: [(&str, &str, Judge); 12] = [
     }),
     ("1,000 idle operators on 10 modules", "at most 128 MiB PSS", idle_scale),
     ("Their start-up time", "linear: the time per added operator rises at most 1.5 times", start_up),
+    ("A LatencyCritical ring beside four spinners", "median and p99 hop at most 1.1 times those alone", crowded),
+    ("From instantiation to the first API request", "under 25 ms for a cached Rust module", first_request),
     ("Idle hour, time swapped", "at least 95% for each", |all| idle_hour(all, swapped_share)),
     ("Idle hour, CPU and disk", "under 0.5% of a core; at most 32 MiB written", |all| idle_hour(all, idle_cost)),
     ("Idle hour, datastore", "no writes caused by swapping", |all| idle_hour(all, datastore_writes)),
@@ -141,6 +143,27 @@ fn start_up(results: &Results) -> Option<Finding> {
         text: format!("{before:.1} ms each from {small} to {medium}, then {after:.1} ms each to {large}"),
         met: after <= before * LINEAR_TOLERANCE,
         full_size: large >= 1000,
+    })
+}
+
+fn crowded(results: &Results) -> Option<Finding> {
+    let (ring, _) = at(&results.neighbours, 10)?;
+    let (median, p99) = (ring.crowded.median / ring.alone.median, ring.crowded.p99 / ring.alone.p99);
+    Some(Finding {
+        text: format!("median {median:.2} times, p99 {p99:.2} times, over {} laps each", ring.alone.laps),
+        met: median <= 1.1 && p99 <= 1.1,
+        // With fewer, the 99th percentile is decided by a lap or two.
+        full_size: ring.alone.laps >= 500,
+    })
+}
+
+fn first_request(results: &Results) -> Option<Finding> {
+    let times = &at(&results.neighbours, 10)?.0.first_request_ms;
+    let (median, slowest) = (quantile(times, 0.5), quantile(times, 1.0));
+    Some(Finding {
+        text: format!("median {median:.1} ms, slowest {slowest:.1} ms, of {} starts", times.len()),
+        met: slowest < 25.0,
+        full_size: true,
     })
 }
 
