@@ -17,7 +17,7 @@ const SLOWER_THAN_AN_SSD: Duration = Duration::from_millis(15);
 const SMALLEST_USB_DRIVE: u64 = 100_000_000_000 / 512;
 /// How deep device-mapper, RAID and loop devices are followed.
 const DEEPEST_STACK: u8 = 8;
-const PROBES: u64 = 8;
+const PROBES: u64 = 16;
 const PROBE_TIME: Duration = Duration::from_secs(1);
 
 /// A kind of disk. Later variants need more care.
@@ -49,7 +49,7 @@ pub(crate) fn detect(dir: &Path) -> (DiskClass, u64) {
     crate::disk::remove(&probe);
     let class = correct(claimed, latency);
     tracing::info!(%class, ?claimed, ?latency, "classed the swap disk");
-    (class, latency.map_or(0, |_| PROBES * crate::extents::BLOCK))
+    (class, latency.map_or(0, |_| 2 * PROBES * crate::extents::BLOCK))
 }
 
 /// Virtual disks and USB bridges claim to rotate whatever they are, so latency has the last word.
@@ -64,19 +64,24 @@ fn correct(claimed: Option<DiskClass>, latency: Option<Duration>) -> DiskClass {
     }
 }
 
-/// How long committing one block takes. Other load only ever adds to that, so this is the second
-/// fastest of several tries.
+/// How long the disk takes to commit one block. Other load only ever adds to that, so this is the lower quartile.
+///
+/// Only rewrites are timed. A first write also commits the file system's journal, which on a busy machine measures
+/// the processor.
 fn commit_latency(probe: &Path) -> io::Result<Duration> {
     let file = crate::extents::create(probe)?;
+    let write = |block: u64, byte| file.write_all_at(&[byte; 4096], block << 20);
+    (0..PROBES).try_for_each(|block| write(block, 0x5a))?;
+    file.sync_all()?;
     let (began, mut times) = (Instant::now(), Vec::new());
     for block in (0..PROBES).take_while(|&block| block < 2 || began.elapsed() < PROBE_TIME) {
         let start = Instant::now();
-        file.write_all_at(&[0xa5; 4096], block << 20)?;
+        write(block, 0xa5)?;
         file.sync_data()?;
         times.push(start.elapsed());
     }
     times.sort();
-    Ok(times[1])
+    Ok(times[times.len() / 4])
 }
 
 fn claim_of_path(path: &Path, depth: u8) -> Option<DiskClass> {

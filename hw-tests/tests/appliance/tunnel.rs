@@ -57,8 +57,6 @@ async fn a_device_configured_by_a_file_is_managed_through_its_tunnel() -> Result
             sticks::each_kind_installs(&desk, machine, true).await?;
             sticks::each_kind_installs(&desk, machine, false).await?;
             checks::no_unit_has_failed(machine).await?;
-            // The class depends on a latency, and while an emulated machine boots that measures its processor.
-            machine.run("systemctl restart hibernald").await?;
             checks::disk_class_is(machine, "ssd").await
         })
         .await?;
