@@ -1,0 +1,214 @@
+//! One device through every kind of OS update. A boot takes minutes, so they are one story.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use hibernal_hw_tests::Port;
+use serde_json::{Value, json};
+
+use crate::desk::Desk;
+use crate::machine::{Machine, image};
+use crate::ring::{self, patiently};
+use crate::{checks, hollow, sticks, systems};
+
+/// The test image's own version, and those of the updates.
+const FLASHED: &str = env!("CARGO_PKG_VERSION");
+const SOUND: &str = "100.0.0";
+const PANICS: &str = "101.0.0";
+const NO_KERNEL: &str = "102.0.0";
+const UNHEALTHY: &str = "103.0.0";
+const TOKEN: &str = "/var/lib/rancher/k3s/server/token";
+const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+
+#[tokio::test]
+async fn updates_are_refused_kept_or_rolled_back() -> Result<()> {
+    let (desk, port) = (Desk::new().await?, Port::reserve()?);
+    ring::bundle(&desk, "fleet/signing.key", "x86_64").await?;
+    let flags = format!("--name shed --bundle ring.hib --server {}", port.address());
+    desk.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
+    let refusals = make_updates(&desk).await?;
+    let story = async |machine: &mut Machine| {
+        systems::reaches(&desk, "Idle", FLASHED).await?;
+        ring::reconciles(&desk).await?;
+        note(&desk, "kept").await?;
+        a_sound_update_is_kept(&desk, machine).await?;
+        wrong_updates_are_refused(&desk, machine, &refusals).await?;
+        the_previous_version_can_be_staged_and_dropped(&desk).await?;
+        kernels_that_do_not_boot_are_rolled_back(machine).await?;
+        an_unhealthy_system_is_rolled_back_with_its_datastore(&desk, machine).await
+    };
+    Machine::new(&desk, &port, "", "").await?.session(story).await
+}
+
+/// Makes every update and both sticks. Gives the files that must be refused, each with the cause.
+async fn make_updates(desk: &Desk) -> Result<Vec<(String, &'static str)>> {
+    let version = desk.run("kube-apiserver --version").await?;
+    let minor: u32 = version.split('.').nth(1).context("no minor version")?.parse()?;
+    let release = |version: &str, board: &str, ahead: u32| format!("{version} {board} 1.{}.0", minor + ahead);
+
+    systems::make(desk, SOUND, &[]).await?;
+    // The first process ends at once, at which the kernel panics.
+    let arguments = "set arguments=\"console=ttyS0 quiet panic=1 rdinit=/bin/busybox\"\n";
+    let panics = systems::make(desk, PANICS, &[("boot/arguments.cfg", arguments)]).await?;
+    let newer =
+        json!({"version": UNHEALTHY, "board": "x86_64", "kubernetes": format!("1.{}.0", minor + 1)}).to_string();
+    // The verdict waits for the test, and then not for long.
+    let trial = "[Service]\nExecStartPre=/bin/sh -c 'until [ -e /run/judge ]; do sleep 1; done'\n\
+        ExecStart=\nExecStart=/usr/bin/hibernal-device judge-os --patience=10\n";
+    let faults = [
+        ("usr/lib/hibernal/os.json", newer.as_str()),
+        ("etc/systemd/system/hibernald.service.d/fault.conf", "[Service]\nExecStart=\nExecStart=/bin/sh -c 'exit 3'\n"),
+        ("etc/systemd/system/hibernal-os-trial.service.d/test.conf", trial),
+    ];
+    systems::make(desk, UNHEALTHY, &faults).await?;
+    hollow::make(desk, NO_KERNEL, &release(NO_KERNEL, "x86_64", 0), "fleet").await?;
+    // Under these names the daemon leaves them to the test.
+    desk.run(&format!("mv {UNHEALTHY}.raucb {UNHEALTHY}.later; mv {NO_KERNEL}.raucb {NO_KERNEL}.later")).await?;
+    systems::stick(desk, "faulty", &[&panics, "*.later"]).await?;
+
+    desk.run("hibernal init strangers").await?;
+    let mut refusals = Vec::new();
+    for (name, release, fleet, cause) in [
+        ("unsigned", release("200.0.0", "x86_64", 0), "fleet", "is not signed with this device's update certificate"),
+        (
+            "foreign",
+            release("200.0.0", "x86_64", 0),
+            "strangers",
+            "is not signed with this device's update certificate",
+        ),
+        ("relabelled", release("200.0.0", "x86_64", 0), "fleet", "is not signed with this device's update certificate"),
+        ("altered", release("200.0.0", "x86_64", 0), "fleet", "was altered or damaged after it was signed"),
+        ("older", release("99.0.0", "x86_64", 0), "fleet", "is older than the running"),
+        ("board", release("200.0.0", "rpi4", 0), "fleet", "is for the board rpi4"),
+        ("skipping", release("200.0.0", "x86_64", 2), "fleet", "Kubernetes cannot skip"),
+    ] {
+        let file = hollow::make(desk, name, &release, fleet).await?;
+        let mut bytes = fs::read(desk.path(&file))?;
+        let signature = u64::from_be_bytes(*bytes.last_chunk().context("it is empty")?) as usize + 8;
+        let label = bytes.windows(11).rposition(|text| text == b"version=200").unwrap_or_default();
+        match name {
+            "unsigned" => bytes.truncate(bytes.len() - signature),
+            "relabelled" => bytes[label + 8] = b'3',
+            "altered" => bytes[250_000] ^= 1,
+            _ => {}
+        }
+        desk.write(&file, bytes)?;
+        refusals.push((file, cause));
+    }
+    systems::stick(desk, "wrong", &refusals.iter().map(|(file, _)| file.as_str()).collect::<Vec<_>>()).await?;
+    Ok(refusals)
+}
+
+async fn a_sound_update_is_kept(desk: &Desk, machine: &mut Machine) -> Result<()> {
+    machine.run(&format!("echo before >{TOKEN}")).await?;
+    let kubeconfig = desk.read("fleet/kubeconfig")?;
+    let day = desk.run("LC_ALL=C date -u -d '3 days' +%a").await?;
+    desk.run(&format!("hibernal os window 02:00-03:00 --days {day}")).await?;
+    patiently("the management API answers", async || desk.run("hibernal ls bundles").await).await?;
+    let said = timed("the update is sent and written", desk.run(&format!("hibernal os upgrade {SOUND}.raucb"))).await?;
+    ensure!(said.contains("waiting for the maintenance window"), "{said}");
+    machine.run("! systemctl is-active rauc.service").await?;
+
+    desk.run("hibernal os window any").await?;
+    machine.shows(&format!("Hibernal {SOUND} for")).await?;
+    let os = systems::reaches(desk, "Idle", SOUND).await?;
+    ensure!(os["slot"] == "B" && os["previousVersion"] == FLASHED, "{os}");
+    machine.run(&format!("grep rauc.slot=B /proc/cmdline && grep '^{SOUND} for' /usr/lib/hibernal/release")).await?;
+    ensure!(desk.read("fleet/kubeconfig")? == kubeconfig);
+    ensure!(notes(desk).await? == ["kept"]);
+    ring::works(desk).await?;
+    checks::no_unit_has_failed(machine).await?;
+    println!("{}", desk.run("kubectl get devices").await?);
+    Ok(())
+}
+
+async fn wrong_updates_are_refused(desk: &Desk, machine: &mut Machine, refusals: &[(String, &str)]) -> Result<()> {
+    sticks::plug(machine, "wrong").await?;
+    for (file, cause) in refusals {
+        let read = format!("cat /var/lib/hibernal/sideload/sd*/{file}.result");
+        let outcome = patiently(&format!("{file} has a result"), async || machine.run(&read).await).await?;
+        let outcome: Value = serde_json::from_str(&outcome)?;
+        println!("{}", outcome["reason"]);
+        ensure!(outcome["ok"] == false && outcome["reason"].to_string().contains(cause), "{file}: {outcome}");
+    }
+    sticks::pull(machine, &["wrong"]).await?;
+    let os = systems::reaches(desk, "Idle", SOUND).await?;
+    ensure!(os["previousVersion"] == FLASHED && os["stagedVersion"].is_null(), "the other slot was touched: {os}");
+    Ok(())
+}
+
+/// Booting the old slot on trial would be one more update, so another node has the turn.
+async fn the_previous_version_can_be_staged_and_dropped(desk: &Desk) -> Result<()> {
+    desk.write("other.yaml", "{apiVersion: hibernal.dev/v1alpha1, kind: Device, metadata: {name: other}, spec: {}}")?;
+    let turn = r#"kubectl patch lease hibernal-os-update -n kube-system -p '{"spec": {"holderIdentity": "other"}}'"#;
+    desk.run(&format!("kubectl create --validate=false -f other.yaml; {turn}")).await?;
+    desk.run("hibernal os rollback --node shed --no-wait").await?;
+    let os = systems::reaches(desk, "Waiting", SOUND).await?;
+    ensure!(os["stagedVersion"] == FLASHED && os["waitingFor"] == "Turn", "{os}");
+    desk.run("hibernal os cancel --node shed; kubectl delete device other --wait=false").await?;
+    systems::reaches(desk, "Idle", SOUND).await?;
+    note(desk, "later").await
+}
+
+async fn kernels_that_do_not_boot_are_rolled_back(machine: &mut Machine) -> Result<()> {
+    sticks::plug(machine, "faulty").await?;
+    let panics = || machine.console().matches("] Kernel panic").count();
+    for tries in 1..=3 {
+        patiently("the kernel panics", async || (panics() >= tries).then_some(()).context("not yet")).await?;
+    }
+    machine.shows(&format!("version {PANICS} was rolled back: its kernel did not boot")).await?;
+    ensure!(panics() == 3, "it was tried {} times", panics());
+    switch_at_once(machine, NO_KERNEL).await?;
+    machine.shows(&format!("version {NO_KERNEL} was rolled back: the boot loader could not load its kernel")).await
+}
+
+async fn an_unhealthy_system_is_rolled_back_with_its_datastore(desk: &Desk, machine: &mut Machine) -> Result<()> {
+    switch_at_once(machine, UNHEALTHY).await?;
+    machine.shows(&format!("Hibernal {UNHEALTHY} for")).await?;
+    patiently("the new system's API server stores a note", async || note(desk, "doomed").await).await?;
+    let failing = "journalctl -b -o cat -u hibernald | grep -q status=3";
+    patiently("hibernald fails", async || machine.run(failing).await).await?;
+    machine.run(&format!("echo after >{TOKEN}; touch /run/judge")).await?;
+    machine.shows(&format!("version {UNHEALTHY} was rolled back: it was not healthy")).await?;
+
+    let os = systems::reaches(desk, "RolledBack", SOUND).await?;
+    println!("{os}");
+    let reason = os["failure"]["reason"].as_str().unwrap_or_default();
+    ensure!(os["slot"] == "B" && os["failure"]["version"] == UNHEALTHY, "{os}");
+    ensure!(reason.contains("not healthy") && reason.contains("hibernald") && reason.contains("datastore is restored"));
+    ensure!(notes(desk).await? == ["kept", "later"] && machine.run(&format!("cat {TOKEN}")).await? == "before");
+    ring::reconciles(desk).await?;
+    let result = format!("grep 'was rolled back' /var/lib/hibernal/sideload/sd*/{PANICS}.raucb.result");
+    patiently("the stick that stayed in is not tried again", async || machine.run(&result).await).await?;
+    checks::no_unit_has_failed(machine).await
+}
+
+/// Asks for the two steps as `hibernald` would, which saves waiting for the API server.
+async fn switch_at_once(machine: &mut Machine, version: &str) -> Result<()> {
+    let find = format!("ls /var/lib/hibernal/sideload/sd*/{version}.later");
+    let file = patiently("the stick is mounted", async || machine.run(&find).await).await?;
+    // Otherwise the daemon might come up meanwhile, and switch by itself.
+    machine.run("systemctl stop hibernald hibernal-access kube-apiserver").await?;
+    for errand in [json!({"InstallOs": {"file": file, "urgent": true, "retry": true}}), json!("SwitchOs")] {
+        let answer = machine.run(&format!("echo '{errand}' | hibernal-device errand")).await?;
+        ensure!(answer.contains(r#"{"Done""#), "{answer}");
+    }
+    Ok(())
+}
+
+async fn note(desk: &Desk, name: &str) -> Result<()> {
+    desk.write("note.json", json!({"metadata": {"name": name, "labels": {"note": ""}}}).to_string())?;
+    desk.run(&format!("kubectl create --raw {CONFIG_MAPS} -f note.json --request-timeout 60s")).await.map(drop)
+}
+
+async fn notes(desk: &Desk) -> Result<Vec<String>> {
+    let list = desk.run(&format!("kubectl get --raw '{CONFIG_MAPS}?labelSelector=note'")).await?;
+    let list: Value = serde_json::from_str(&list)?;
+    let items = list["items"].as_array().into_iter().flatten();
+    Ok(items.filter_map(|item| Some(item["metadata"]["name"].as_str()?.to_owned())).collect())
+}
+
+async fn timed<T>(what: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let start = std::time::Instant::now();
+    work.await.inspect(|_| println!("{:4} s  {what}", start.elapsed().as_secs()))
+}

@@ -1,0 +1,11 @@
+//! OS updates as far as they go without a boot: the CLI, RAUC's signing, and daemons on a real API server.
+//! `make test-updates` boots the rest.
+
+mod appliance;
+#[path = "../fleet/desk.rs"]
+#[allow(dead_code, reason = "it is shared with the tests that flash")]
+mod desk;
+mod engine;
+mod hollow;
+mod making;
+mod rollout;
