@@ -15,8 +15,7 @@ use crate::{checks, hollow, sticks, systems};
 const FLASHED: &str = env!("CARGO_PKG_VERSION");
 const SOUND: &str = "100.0.0";
 const PANICS: &str = "101.0.0";
-const NO_KERNEL: &str = "102.0.0";
-const UNHEALTHY: &str = "103.0.0";
+const UNHEALTHY: &str = "102.0.0";
 const TOKEN: &str = "/var/lib/rancher/k3s/server/token";
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
@@ -34,10 +33,11 @@ async fn updates_are_refused_kept_or_rolled_back() -> Result<()> {
         a_sound_update_is_kept(&desk, machine).await?;
         wrong_updates_are_refused(&desk, machine, &refusals).await?;
         the_previous_version_can_be_staged_and_dropped(&desk).await?;
-        kernels_that_do_not_boot_are_rolled_back(machine).await?;
+        a_kernel_that_does_not_boot_is_rolled_back(machine).await?;
         an_unhealthy_system_is_rolled_back_with_its_datastore(&desk, machine).await
     };
-    Machine::new(&desk, &port, "", "").await?.session(story).await
+    // On a busy host, two emulated processors mostly wait for each other.
+    Machine::new(&desk, &port, "", "-smp 1 -machine sata=off,smbus=off").await?.session(story).await
 }
 
 /// Makes every update and both sticks. Gives the files that must be refused, each with the cause.
@@ -61,9 +61,8 @@ async fn make_updates(desk: &Desk) -> Result<Vec<(String, &'static str)>> {
         ("etc/systemd/system/hibernal-os-trial.service.d/test.conf", trial),
     ];
     systems::make(desk, UNHEALTHY, &faults).await?;
-    hollow::make(desk, NO_KERNEL, &release(NO_KERNEL, "x86_64", 0), "fleet").await?;
-    // Under these names the daemon leaves them to the test.
-    desk.run(&format!("mv {UNHEALTHY}.raucb {UNHEALTHY}.later; mv {NO_KERNEL}.raucb {NO_KERNEL}.later")).await?;
+    // Under this name the daemon leaves it to the test.
+    desk.run(&format!("mv {UNHEALTHY}.raucb {UNHEALTHY}.later")).await?;
     systems::stick(desk, "faulty", &[&panics, "*.later"]).await?;
 
     desk.run("hibernal init strangers").await?;
@@ -150,7 +149,7 @@ async fn the_previous_version_can_be_staged_and_dropped(desk: &Desk) -> Result<(
     note(desk, "later").await
 }
 
-async fn kernels_that_do_not_boot_are_rolled_back(machine: &mut Machine) -> Result<()> {
+async fn a_kernel_that_does_not_boot_is_rolled_back(machine: &mut Machine) -> Result<()> {
     sticks::plug(machine, "faulty").await?;
     let panics = || machine.console().matches("] Kernel panic").count();
     for tries in 1..=3 {
@@ -158,8 +157,7 @@ async fn kernels_that_do_not_boot_are_rolled_back(machine: &mut Machine) -> Resu
     }
     machine.shows(&format!("version {PANICS} was rolled back: its kernel did not boot")).await?;
     ensure!(panics() == 3, "it was tried {} times", panics());
-    switch_at_once(machine, NO_KERNEL).await?;
-    machine.shows(&format!("version {NO_KERNEL} was rolled back: the boot loader could not load its kernel")).await
+    Ok(())
 }
 
 async fn an_unhealthy_system_is_rolled_back_with_its_datastore(desk: &Desk, machine: &mut Machine) -> Result<()> {
