@@ -22,7 +22,7 @@ SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' script
 # Puts a file at the target by renaming, because the old one may be running.
 publish = mkdir -p $(@D) && { cmp -s $(1) $@ || { cp $(1) $@.$$$$ && mv $@.$$$$ $@; }; }
 
-.PHONY: dist test lint demo bench bench-quick tools native rust-guests go-guest
+.PHONY: dist test lint demo bench bench-quick tools native rust-guests go-guest fetcher
 .NOTPARALLEL:
 
 dist: dist/hibernald dist/hibernal dist/operators/ring-rust.wasm dist/operators/ring-go.wasm
@@ -46,10 +46,14 @@ rust-guests:
 go-guest:
 	operators/go/build.sh wasm $(GO_OUT)/ring-go.wasm
 
+# A Go operator as kubebuilder lays one out, for the tests.
+fetcher:
+	GOOS=wasip1 GOARCH=wasm $(GO) build -trimpath -buildvcs=false -ldflags='-s -w' -o $(GO_OUT)/fetcher.wasm ./fetcher/cmd
+
 tools:
 	scripts/install-tools control-plane kubectl
 
-test: dist tools
+test: dist fetcher tools
 	scripts/install-registry
 	$(CARGO) test $(PROFILE) --locked $(PACKAGES) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
@@ -75,5 +79,6 @@ bench bench-quick: dist tools
 	operators/go/build.sh native $(NATIVE)/ring-go
 	$(NATIVE)/bench $(BENCH_FLAGS)
 
+include operators/operators.mk
 include image/image.mk
 include hw-tests/appliance.mk

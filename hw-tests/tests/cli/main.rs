@@ -3,11 +3,17 @@
 //! Kubernetes does not route to loopback, so each test runs in a network namespace of its own, which has addresses
 //! from the documentation range and no way out.
 
+mod backups;
 mod bundles;
+mod desk;
 mod device;
 mod guests;
+mod nodes;
 mod offline;
 mod operators;
+mod projects;
 mod registration;
+mod release;
 mod rights;
+mod shipped;
 mod uploads;

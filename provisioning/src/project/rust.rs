@@ -114,6 +114,10 @@ fn check_libraries(libraries: &[Library]) -> Result<()> {
     if has("kube") && !has("hibernal-operator") {
         terminal::note("warning: without the helper library kube cannot reach the API server; see `hibernal adopt`");
     }
+    // This builds, and panics at the start.
+    if libraries.iter().any(|library| library.name == "tokio" && library.features.contains(&"rt-multi-thread")) {
+        terminal::note("note: WASI has one thread, so main needs #[tokio::main(flavor = \"current_thread\")]");
+    }
     Ok(())
 }
 
@@ -126,9 +130,6 @@ fn obstacles(libraries: &[Library]) -> Vec<&'static str> {
         ),
         "hyper-util" if numbers(library.version) > [0, 1, 21] => {
             Some("kube needs hyper-util 0.1.21 on Wasm; `hibernal adopt` adds the helper, which pins it.")
-        }
-        "tokio" if library.features.contains(&"rt-multi-thread") => {
-            Some("WASI has one thread: use #[tokio::main(flavor = \"current_thread\")].")
         }
         "actix-server" => Some("actix needs threads and signals, which WASI lacks; serve with axum or hyper."),
         "openssl-sys" | "aws-lc-sys" => {
