@@ -1,49 +1,17 @@
 //! A control plane and a daemon that serves the management API, and the CLI to reach them with.
 
-use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_hw_tests::{ControlPlane, Host, dist, eventually, output, tool};
+pub use hibernal_hw_tests::{ADDRESS, OTHER_ADDRESS, isolated};
+use hibernal_hw_tests::{ControlPlane, Host, dist, eventually};
 use serde_json::Value;
 
-pub const ADDRESS: &str = "192.0.2.1";
-pub const OTHER_ADDRESS: &str = "192.0.2.2";
 pub const PORT: u16 = 7443;
 pub const GROUP: &str = "manage.hibernal.dev";
 pub const BASE_PATH: &str = "/apis/manage.hibernal.dev/v1alpha1";
-
-/// Runs the calling test again, in new user and network namespaces, and there runs `test`.
-pub async fn isolated<T: AsyncFnOnce() -> Result<()>>(test: T) -> Result<()> {
-    const INSIDE: &str = "HIBERNAL_TEST_ISOLATED";
-    let run = async |program: &OsStr, args: &[&str]| {
-        let mut command = Command::new(program);
-        command.args(args).env(INSIDE, "1").env("HIBERNAL_CONTROL_PLANE", "kube-apiserver");
-        command.env("PATH", env::var("PATH")? + ":/usr/sbin:/sbin");
-        output(command).await
-    };
-    if env::var_os(INSIDE).is_some() {
-        run("ip".as_ref(), &["link", "set", "lo", "up"]).await?;
-        for address in [ADDRESS, OTHER_ADDRESS] {
-            run("ip".as_ref(), &["address", "add", address, "dev", "lo"]).await?;
-        }
-        return test().await;
-    }
-    // Nothing can be installed from inside.
-    for name in ["etcd", "kube-apiserver", "kubectl"] {
-        tool(name).await?;
-    }
-    // The closure's type is named `cli::MODULE::TEST::{{closure}}…`.
-    let name = std::any::type_name::<T>().split("::").skip(1).take(2).collect::<Vec<_>>().join("::");
-    let program = env::current_exe()?;
-    let args = ["--map-root-user", "--net", text(&program), "--exact", &name, "--nocapture"];
-    let printed = run("unshare".as_ref(), &args).await?;
-    print!("{printed}");
-    ensure!(printed.contains(" 1 passed"), "no test is named {name}");
-    Ok(())
-}
 
 /// Waits until `holds`.
 pub async fn until(what: &str, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
@@ -169,12 +137,24 @@ impl Device {
         module: &[u8],
         manifests: &[Value],
     ) -> Result<String> {
+        self.bundle_with(key, (name, version), module, manifests, &[]).await
+    }
+
+    /// [`bundle`](Self::bundle), with `more` flags.
+    pub async fn bundle_with(
+        &self,
+        key: &str,
+        (name, version): (&str, u32),
+        module: &[u8],
+        manifests: &[Value],
+        more: &[&str],
+    ) -> Result<String> {
         let (key, out) = (self.path(&format!("{key}.key")), self.path(&format!("{name}-{version}-{key}.hib")));
         let documents: Vec<_> = manifests.iter().map(Value::to_string).collect();
         let manifests = self.file("manifests.yaml", documents.join("\n---\n"))?;
         let (module, version) = (self.file("bundled.wasm", module)?, version.to_string());
         let flags = ["--key", &key, "--out", &out, "--name", name, "--version", &version, "--module", &module];
-        self.admin.run(&[&["bundle", "create"], &flags[..], &[&manifests]].concat()).await?.ok()?;
+        self.admin.run(&[&["bundle", "create"], &flags[..], more, &[&manifests]].concat()).await?.ok()?;
         Ok(out)
     }
 

@@ -29,8 +29,6 @@ use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::support::Site;
-
 /// A server that stops when it is dropped.
 pub struct Server {
     pub address: SocketAddr,
@@ -137,14 +135,4 @@ fn ranged(request: &Request<Bytes>, file: Bytes) -> Response<Bytes> {
     };
     let body = file.slice(start.unwrap_or(0)..);
     response.header(header::CONTENT_LENGTH, body.len()).body(body).expect("the head is valid")
-}
-
-impl Site {
-    /// Makes a private authority, whose certificate is `ca.crt`, and lets the daemon download from 127.0.0.1.
-    pub fn go_online(&mut self) -> Result<Authority> {
-        let authority = Authority::new("site")?;
-        self.flag("--download-ca", self.desk.write("ca.crt", authority.identity().certificate)?);
-        self.flag("--allow-destination", "127.0.0.1/32");
-        Ok(authority)
-    }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_hw_tests::{ControlPlane, Guest, Host, Operator, digest, dist, eventually, output};
+use hibernal_hw_tests::{Authority, ControlPlane, Guest, Host, Operator, digest, dist, eventually, output};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -246,4 +246,14 @@ pub fn padded(mut module: Vec<u8>, size: u32) -> Vec<u8> {
 #[track_caller]
 pub fn assert_has(text: impl AsRef<str>, part: &str) {
     assert!(text.as_ref().contains(part), "expected {part:?} in {:?}", text.as_ref());
+}
+
+impl Site {
+    /// Makes a private authority, whose certificate is `ca.crt`, and lets the daemon download from 127.0.0.1.
+    pub fn go_online(&mut self) -> Result<Authority> {
+        let authority = Authority::new("site")?;
+        self.flag("--download-ca", self.desk.write("ca.crt", authority.identity().certificate)?);
+        self.flag("--allow-destination", "127.0.0.1/32");
+        Ok(authority)
+    }
 }

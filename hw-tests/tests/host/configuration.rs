@@ -89,3 +89,30 @@ async fn mounted_files_follow_their_config_map() -> Result<()> {
     assert_eq!(lab.answer(&probe, 0).await?, "old", "the guest was restarted");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_guest_has_a_scratch_folder_with_a_quota_its_namespace_and_the_time_zones() -> Result<()> {
+    let lab = Lab::start().await?;
+    let zone = std::fs::metadata("/usr/share/zoneinfo/Asia/Tokyo").ok().map(|hosts| hosts.len().to_string());
+    let expected = [
+        ("read /var/run/secrets/kubernetes.io/serviceaccount/namespace", Some(NAMESPACE)),
+        ("size /usr/share/zoneinfo/Asia/Tokyo", zone.as_deref()),
+        ("write /usr/share/zoneinfo/Asia/Tokyo", None),
+        ("list /tmp", Some("")),
+        ("folder /tmp/a/b", Some("")),
+        ("write /tmp/a/b/note", Some("")),
+        ("append /tmp/a/b/note 3", Some("")),
+        ("move /tmp/a /tmp/c", Some("")),
+        ("read /tmp/c/b/note", Some("overwrittenxxx")),
+        ("append /tmp/c/large 900000", Some("")),
+        ("append /tmp/c/more 900000", None),
+        ("remove /tmp/c", Some("")),
+        ("append /tmp/more 900000", Some("")),
+        ("list /tmp", Some("more")),
+        ("write /elsewhere", None),
+    ];
+    lab.check_steps(&expected, json!({"resources": {"limits": {"ephemeral-storage": "1Mi"}}})).await?;
+    let neighbour = lab.probe("neighbour", &["list /tmp"], json!({})).await?;
+    assert_eq!(lab.answer(&neighbour, 0).await?, "");
+    Ok(())
+}

@@ -3,14 +3,21 @@
 mod configuration;
 mod containment;
 mod disks;
+mod egress;
 mod identity;
 mod isolation;
 mod lifecycle;
+mod listening;
 mod native;
 mod prediction;
 mod pressure;
 mod recovery;
 mod refusals;
+#[allow(dead_code, reason = "the delivery tests use the rest")]
+#[path = "../delivery/server.rs"]
+mod server;
+mod sharing;
+mod stock;
 mod support;
 mod swapping;
 mod timers;
