@@ -2,7 +2,7 @@
 
 APPLIANCE_TESTS = $(CARGO) test $(PROFILE) --locked $(PACKAGES) --test appliance -- --test-threads=1 --nocapture
 
-.PHONY: test-appliance test-appliance-more test-board lint-appliance
+.PHONY: test-hw test-appliance test-appliance-more test-power-cuts test-updates test-board lint-appliance
 
 test-appliance: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-image
 	scripts/install-appliance-tools disks emulator
@@ -11,6 +11,20 @@ test-appliance: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-
 test-appliance-more: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-image
 	scripts/install-appliance-tools disks emulator tunnel
 	$(APPLIANCE_TESTS) loop_disks:: tunnel::
+
+test-power-cuts: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-image
+	scripts/install-appliance-tools disks emulator updates
+	PHASES='$(PHASES)' SEED='$(SEED)' $(APPLIANCE_TESTS) power_cuts::
+
+test-updates: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-image
+	scripts/install-appliance-tools disks emulator updates
+	$(APPLIANCE_TESTS) updates::
+
+# The long runs, one machine at a time.
+test-hw:
+	$(MAKE) test-appliance-more
+	$(MAKE) test-updates
+	$(MAKE) test-power-cuts
 
 test-board: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm
 	BOARD_KUBECONFIG='$(abspath $(BOARD_KUBECONFIG))' BOARD_KEY='$(abspath $(BOARD_KEY))' $(APPLIANCE_TESTS) board::

@@ -6,10 +6,18 @@ mod checks;
 #[path = "../fleet/desk.rs"]
 mod desk;
 mod first_boot;
+#[path = "../os/hollow.rs"]
+mod hollow;
 mod loop_disks;
 mod machine;
+mod power_cuts;
+mod recovery;
 mod ring;
+mod site;
 #[path = "../fleet/small_image.rs"]
 mod small_image;
 mod sticks;
+mod systems;
 mod tunnel;
+mod updates;
+mod volatile;

@@ -17,7 +17,7 @@ pub async fn patiently<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<T
     let paced = async || {
         let result = attempt().await;
         if result.is_err() {
-            tokio::time::sleep(Duration::from_secs(2)).await;
+            tokio::time::sleep((start.elapsed() / 20).clamp(Duration::from_secs(2), Duration::from_secs(10))).await;
         }
         result
     };

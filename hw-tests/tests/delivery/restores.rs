@@ -14,7 +14,7 @@ async fn switch_datastore(site: &mut Site, other: &mut ControlPlane) -> Result<(
 
 #[tokio::test]
 async fn installs_that_the_datastore_lost_come_back_and_deletions_by_hand_stay() -> Result<()> {
-    let (mut site, mut other) = tokio::try_join!(Site::start(), ControlPlane::start())?;
+    let (mut site, mut other) = (Site::start().await?, ControlPlane::start().await?);
     other.namespace(DEMO).await?;
     let (old, new) = (sleeper("v1"), sleeper("v2"));
     let first = [stored("a", &old).manifest(), config("settings", 1), config("dropped", 1)];
