@@ -1,7 +1,7 @@
 //! Makes an ordinary [`kube::Client`], in Hibernal or natively.
 //!
 //! Call [`client`] where you would call `Client::try_default`, on a `current_thread` tokio runtime. Nothing else about
-//! an operator changes. [`http_client`] and [`connect`] reach outside services.
+//! an operator changes. [`http_client`] and [`connect`] reach outside services, and [`TcpListener`] serves a port.
 //!
 //! ```no_run
 //! #[tokio::main(flavor = "current_thread")]
@@ -16,11 +16,17 @@
 mod dialer;
 #[cfg(target_os = "wasi")]
 mod guest;
+#[cfg(target_os = "wasi")]
+mod listener;
 mod outside;
 
 use kube::{Client, Config};
 
+#[cfg(target_os = "wasi")]
+pub use listener::TcpListener;
 pub use outside::{HttpClient, connect, http_client};
+#[cfg(not(target_os = "wasi"))]
+pub use tokio::net::TcpListener;
 
 /// Why there is no client.
 #[derive(Debug, thiserror::Error)]

@@ -3,8 +3,8 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 
+use hibernal_operator::TcpListener;
 use http_body_util::BodyExt;
-use tokio::net::TcpListener;
 
 use crate::Outcome;
 
