@@ -11,8 +11,8 @@ mod units;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
-pub use network::*;
 pub use device::*;
+pub use network::*;
 pub use operator::*;
 pub use status::*;
 pub use units::{Amount, Span, UnitError};

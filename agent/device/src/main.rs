@@ -5,7 +5,9 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use clap::Parser;
-use hibernal_device::{Root, access, certificates, configure, console, datastore, disk, errand, first_boot, os, reset, stick};
+use hibernal_device::{
+    Root, access, certificates, configure, console, datastore, disk, errand, first_boot, os, reset, stick,
+};
 
 /// The steps of a Hibernal appliance. Its systemd units run them.
 #[derive(Parser)]
