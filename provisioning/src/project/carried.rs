@@ -124,7 +124,7 @@ mod tests {
                       [dependencies]\na = { workspace = true, optional = true }\n[dev-dependencies]\nc.workspace = true\n\
                       [target.t.dependencies]\nb = { workspace = true, features = ['y'] }\n";
         let expected = "[package]\nedition = '2024'\n[dependencies]\na = { version = \"1\", optional = true }\n\
-                        [target.t.dependencies]\nb = { version = '2', features = ['x', 'y'] }\n";
+                        [target.t.dependencies]\nb = { version = '2', features = ['x','y'] }\n";
         assert_eq!(standalone(member, workspace), expected);
     }
 
