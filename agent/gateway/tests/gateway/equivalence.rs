@@ -43,7 +43,7 @@ fn entry(object: &Value) -> (String, u64) {
     (object["metadata"]["name"].as_str().unwrap().to_owned(), version(object))
 }
 
-/// Lists and watches for ever, as an informer does. It lists again only after a 410.
+/// Lists and watches for ever, as an informer does. It lists again only after an error.
 async fn inform(client: &kube::Client, path: &str, timeout: u32, runs: &Mutex<Vec<Run>>) -> Result<()> {
     'relist: loop {
         let list = async || {
@@ -60,7 +60,9 @@ async fn inform(client: &kube::Client, path: &str, timeout: u32, runs: &Mutex<Ve
             let target = format!("{path}?{SELECTOR}&{query}");
             let mut events = eventually("a watch", async || Events::open(client, &target, JSON).await).await?;
             while let Some(event) = events.next().await? {
-                if summary(&event) == "ERROR 410" {
+                // Usually a 410, but the server can also fail a watch that a compaction overtakes.
+                if event["type"] == "ERROR" {
+                    println!("listing again after {}", event["object"]);
                     continue 'relist;
                 }
                 assert!(version(&event["object"]) >= seen, "went back in time from {seen}: {}", summary(&event));
