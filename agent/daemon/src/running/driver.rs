@@ -43,12 +43,17 @@ impl From<Failure> for Over {
 }
 
 /// Steps a guest once, and again for as long as it computes within `length`. Gives the CPU time that this took.
-fn turn(mut swapper: Box<Swapper>, signal: &Arc<Signal>, length: Duration) -> (Box<Swapper>, Step, Duration) {
+fn turn(
+    mut swapper: Box<Swapper>,
+    signal: &Arc<Signal>,
+    gateway: &Gateway,
+    length: Duration,
+) -> (Box<Swapper>, Step, Duration) {
     let (waker, began) = (Waker::from(signal.clone()), Instant::now());
     let (step, used) = cpu::timed(|| {
         loop {
-            // A guest may be stopped while it queues for a lane.
-            if signal.is(Flag::Stop) {
+            // A guest may be stopped, or its node's Lease run out, while it queues for a lane.
+            if signal.is(Flag::Stop) || gateway.is_fenced() {
                 return Step::Yielded;
             }
             signal.take(Flag::Woken);
@@ -105,10 +110,10 @@ impl Driver {
             }
             let (step, used);
             (swapper, step, used) = if appetite.is_computing() {
-                let signal = signal.clone();
-                Box::pin(lanes::run(self.priority(), move || turn(swapper, &signal, lanes::TURN))).await?
+                let (signal, gateway) = (signal.clone(), self.gateway.clone());
+                Box::pin(lanes::run(self.priority(), move || turn(swapper, &signal, &gateway, lanes::TURN))).await?
             } else {
-                turn(swapper, &signal, Duration::ZERO)
+                turn(swapper, &signal, &self.gateway, Duration::ZERO)
             };
             appetite.used(used);
             self.operator.counters.cpu_nanos.fetch_add(used.as_nanos() as u64, Relaxed);
