@@ -64,8 +64,9 @@ pub async fn each_kind_installs(desk: &Desk, machine: &mut Machine, partitioned:
         if format == "exfat" {
             // No tool writes exFAT without mounting it, so the device's own kernel fills this stick.
             let bytes = desk.run(&format!("base64 -w0 {name}.hib")).await?;
-            let fill =
-                format!("cd {MOUNTED} && mountpoint . && echo {bytes} | busybox base64 -d >new && mv new {name}.hib");
+            // The folder is there before the mount, and whoever enters it too soon stays under the stick.
+            let enter = format!("mountpoint {MOUNTED} && cd {MOUNTED}");
+            let fill = format!("{enter} && echo {bytes} | busybox base64 -d >new && mv new {name}.hib");
             patiently("the exFAT stick is mounted", async || machine.run(&fill).await).await?;
         }
     }
