@@ -22,7 +22,7 @@ SHELL_SCRIPTS += $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' image rootfs-
 image: k3s-files $(DEVICE_BUILD) shipped
 	image/debian/build $(BOARD) k3s $(DEVICE_PROGRAMS) dist/images/hibernal-$(BOARD).img
 
-test-image: known-board $(DEVICE_BUILD)
+test-image: known-board $(DEVICE_BUILD) dist/hibernald dist/operators/reloader.wasm
 	image/debian/build $(BOARD) $(TEST_VARIANT) $(DEVICE_PROGRAMS) dist/images/hibernal-$(BOARD)-$(TEST_VARIANT).img
 
 # What test-image needs that does not depend on our programs.
