@@ -18,7 +18,7 @@ test-power-cuts: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test
 
 test-updates: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-image
 	scripts/install-appliance-tools disks emulator updates
-	$(APPLIANCE_TESTS) updates::
+	$(APPLIANCE_TESTS) updates:: rollback::
 
 # The long runs, one machine at a time.
 test-hw:

@@ -46,10 +46,13 @@ pub async fn disk_class_is(machine: &mut Machine, class: &str) -> Result<()> {
     Ok(())
 }
 
-/// Prints the device's free memory, and what its three large programs use.
-pub async fn print_memory(machine: &mut Machine) -> Result<()> {
-    let script = "head -n 3 /proc/meminfo
-        for unit in hibernald kube-apiserver kine; do
+/// Leaves the device alone for a while. Prints what it writes meanwhile, and then its memory and its large programs'.
+pub async fn print_idle_figures(machine: &mut Machine) -> Result<()> {
+    let script = "written() { awk '{ print int($7 / 2) }' /sys/block/sda/stat; }
+        sleep 45; sync; before=$(written); sleep 120
+        echo $(($(written) - before)) KiB written in 120 s
+        head -n 3 /proc/meminfo
+        for unit in hibernald hibernal-console kube-apiserver kine; do
             echo $unit $(grep ^Pss: /proc/$(systemctl show -P MainPID $unit)/smaps_rollup)
         done";
     println!("{}", machine.run(script).await?);

@@ -43,7 +43,6 @@ async fn a_flashed_device_runs_a_sticks_operator_and_again_after_a_reboot() -> R
                 machine.shows(text).await?;
             }
             sticks::pull(machine, &["ring"]).await?;
-            checks::print_memory(machine).await?;
             checks::only_documented_ports_listen(machine).await?;
             checks::no_unit_has_failed(machine).await
         })

@@ -13,6 +13,9 @@ use tokio::time::timeout;
 use crate::desk::Desk;
 use crate::ring::{SLOW, patiently};
 
+/// QEMU's flags for a boot that is cheap to emulate. On a busy host, two processors mostly wait for each other.
+pub const LEAN: &str = "-smp 1 -machine sata=off,smbus=off";
+
 /// The image that the tests flash, quoted for a shell.
 pub fn image() -> Result<String> {
     Ok(format!("'{}'", dist("images/hibernal-x86_64-test-apiserver.img")?.display()))

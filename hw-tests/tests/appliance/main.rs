@@ -10,9 +10,11 @@ mod first_boot;
 mod hollow;
 mod loop_disks;
 mod machine;
+mod operators;
 mod power_cuts;
 mod recovery;
 mod ring;
+mod rollback;
 mod site;
 #[path = "../fleet/small_image.rs"]
 mod small_image;

@@ -11,8 +11,9 @@ use serde_json::Value;
 
 use crate::ring::patiently;
 use crate::site::{Site, make_release};
+use crate::systems::{self, NEXT};
 use crate::volatile::Sign;
-use crate::{recovery, sticks, systems};
+use crate::{recovery, sticks};
 
 const PHASES: [&str; 5] = ["first-boot", "sideload", "swap", "update", "recovery"];
 
@@ -138,8 +139,7 @@ async fn swap(site: &mut Site) -> Result<()> {
 }
 
 async fn update(site: &mut Site) -> Result<()> {
-    const NEW: &str = "100.0.0";
-    let file = systems::make(&site.desk, NEW, &[]).await?;
+    let file = systems::make(&site.desk, NEXT, &[]).await?;
     systems::stick(&site.desk, "update", &[&file]).await?;
     let old = verdict(site).await?;
 
@@ -171,7 +171,7 @@ async fn update(site: &mut Site) -> Result<()> {
     println!("{now}");
     // The last three cuts may have spent all three tries.
     let spent = now["failure"]["reason"].as_str().is_some_and(|reason| reason.contains("lost power"));
-    ensure!(now["version"] == NEW || (spent && now["version"] == old["version"]), "{now}");
+    ensure!(now["version"] == NEXT || (spent && now["version"] == old["version"]), "{now}");
     Ok(())
 }
 

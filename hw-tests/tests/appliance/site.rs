@@ -9,16 +9,14 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::desk::Desk;
-use crate::machine::{Machine, image};
+use crate::machine::{LEAN, Machine, image};
 use crate::ring::{SLOW, patiently};
 use crate::volatile::{Disk, Sign};
 use crate::{checks, ring};
 
 /// The disk that is served. `disk.img` stays as it was flashed, for `hibernal vm` to look at.
 pub const LIVE: &str = "live.img";
-/// One processor and fewer devices make a boot cheaper to emulate.
-const QEMU: &str = "-smp 1 -machine sata=off,smbus=off \
-    -set drive.drive.file=nbd:unix:disk.socket -set drive.drive.cache.no-flush=off";
+const SERVED: &str = "-set drive.drive.file=nbd:unix:disk.socket -set drive.drive.cache.no-flush=off";
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 pub struct Site {
@@ -67,7 +65,7 @@ impl Site {
     /// The running machine. It is switched on if it is off.
     pub async fn machine(&mut self) -> Result<&mut Machine> {
         if self.machine.is_none() {
-            let mut machine = Machine::new(&self.desk, &self.port, "", QEMU).await?;
+            let mut machine = Machine::new(&self.desk, &self.port, "", &format!("{LEAN} {SERVED}")).await?;
             machine.monitor("cont", json!({})).await?;
             self.machine = Some(machine);
         }

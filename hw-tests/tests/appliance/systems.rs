@@ -9,6 +9,11 @@ use serde_json::Value;
 use crate::desk::Desk;
 use crate::ring::patiently;
 
+/// The test image's own version.
+pub const FLASHED: &str = env!("CARGO_PKG_VERSION");
+/// The version of a sound update.
+pub const NEXT: &str = "100.0.0";
+
 /// On a loaded machine, an emulated control plane may need more than the usual quarter of an hour.
 const EMULATED: (&str, &str) = (
     "etc/systemd/system/hibernal-os-trial.service.d/emulated.conf",

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::desk::Desk;
 use crate::machine::{Machine, image};
-use crate::{checks, ring, sticks};
+use crate::{checks, operators, ring, sticks};
 
 /// QEMU's NAT shows the host's loopback address as 10.0.2.2.
 const SETTINGS: &str = "name: shed
@@ -56,6 +56,9 @@ async fn a_device_configured_by_a_file_is_managed_through_its_tunnel() -> Result
             machine.shows("10.0.2.77").await?;
             sticks::each_kind_installs(&desk, machine, true).await?;
             sticks::each_kind_installs(&desk, machine, false).await?;
+            operators::the_reloader_runs_from_the_image(&desk, machine).await?;
+            checks::print_idle_figures(machine).await?;
+            operators::an_exposed_port_wakes_its_operator(&desk, machine).await?;
             checks::no_unit_has_failed(machine).await?;
             checks::disk_class_is(machine, "ssd").await
         })

@@ -7,13 +7,12 @@ use hibernal_hw_tests::Port;
 use serde_json::{Value, json};
 
 use crate::desk::Desk;
-use crate::machine::{Machine, image};
+use crate::machine::{LEAN, Machine, image};
 use crate::ring::{self, patiently};
-use crate::{checks, hollow, sticks, systems};
+use crate::systems::{self, FLASHED, NEXT};
+use crate::{checks, hollow, sticks};
 
-/// The test image's own version, and those of the updates.
-const FLASHED: &str = env!("CARGO_PKG_VERSION");
-const SOUND: &str = "100.0.0";
+/// The versions of the faulty updates.
 const PANICS: &str = "101.0.0";
 const UNHEALTHY: &str = "102.0.0";
 const TOKEN: &str = "/var/lib/rancher/k3s/server/token";
@@ -36,8 +35,7 @@ async fn updates_are_refused_kept_or_rolled_back() -> Result<()> {
         a_kernel_that_does_not_boot_is_rolled_back(machine).await?;
         an_unhealthy_system_is_rolled_back_with_its_datastore(&desk, machine).await
     };
-    // On a busy host, two emulated processors mostly wait for each other.
-    Machine::new(&desk, &port, "", "-smp 1 -machine sata=off,smbus=off").await?.session(story).await
+    Machine::new(&desk, &port, "", LEAN).await?.session(story).await
 }
 
 /// Makes every update and both sticks. Gives the files that must be refused, each with the cause.
@@ -46,7 +44,7 @@ async fn make_updates(desk: &Desk) -> Result<Vec<(String, &'static str)>> {
     let minor: u32 = version.split('.').nth(1).context("no minor version")?.parse()?;
     let release = |version: &str, board: &str, ahead: u32| format!("{version} {board} 1.{}.0", minor + ahead);
 
-    systems::make(desk, SOUND, &[]).await?;
+    systems::make(desk, NEXT, &[]).await?;
     // The first process ends at once, at which the kernel panics.
     let arguments = "set arguments=\"console=ttyS0 quiet panic=1 rdinit=/bin/busybox\"\n";
     let panics = systems::make(desk, PANICS, &[("boot/arguments.cfg", arguments)]).await?;
@@ -104,15 +102,15 @@ async fn a_sound_update_is_kept(desk: &Desk, machine: &mut Machine) -> Result<()
     let day = desk.run("LC_ALL=C date -u -d '3 days' +%a").await?;
     desk.run(&format!("hibernal os window 02:00-03:00 --days {day}")).await?;
     patiently("the management API answers", async || desk.run("hibernal ls bundles").await).await?;
-    let said = timed("the update is sent and written", desk.run(&format!("hibernal os upgrade {SOUND}.raucb"))).await?;
+    let said = timed("the update is sent and written", desk.run(&format!("hibernal os upgrade {NEXT}.raucb"))).await?;
     ensure!(said.contains("waiting for the maintenance window"), "{said}");
     machine.run("! systemctl is-active rauc.service").await?;
 
     desk.run("hibernal os window any").await?;
-    machine.shows(&format!("Hibernal {SOUND} for")).await?;
-    let os = systems::reaches(desk, "Idle", SOUND).await?;
+    machine.shows(&format!("Hibernal {NEXT} for")).await?;
+    let os = systems::reaches(desk, "Idle", NEXT).await?;
     ensure!(os["slot"] == "B" && os["previousVersion"] == FLASHED, "{os}");
-    machine.run(&format!("grep rauc.slot=B /proc/cmdline && grep '^{SOUND} for' /usr/lib/hibernal/release")).await?;
+    machine.run(&format!("grep rauc.slot=B /proc/cmdline && grep '^{NEXT} for' /usr/lib/hibernal/release")).await?;
     ensure!(desk.read("fleet/kubeconfig")? == kubeconfig);
     ensure!(notes(desk).await? == ["kept"]);
     ring::works(desk).await?;
@@ -131,7 +129,7 @@ async fn wrong_updates_are_refused(desk: &Desk, machine: &mut Machine, refusals:
         ensure!(outcome["ok"] == false && outcome["reason"].to_string().contains(cause), "{file}: {outcome}");
     }
     sticks::pull(machine, &["wrong"]).await?;
-    let os = systems::reaches(desk, "Idle", SOUND).await?;
+    let os = systems::reaches(desk, "Idle", NEXT).await?;
     ensure!(os["previousVersion"] == FLASHED && os["stagedVersion"].is_null(), "the other slot was touched: {os}");
     Ok(())
 }
@@ -142,10 +140,10 @@ async fn the_previous_version_can_be_staged_and_dropped(desk: &Desk) -> Result<(
     let turn = r#"kubectl patch lease hibernal-os-update -n kube-system -p '{"spec": {"holderIdentity": "other"}}'"#;
     desk.run(&format!("kubectl create --validate=false -f other.yaml; {turn}")).await?;
     desk.run("hibernal os rollback --node shed --no-wait").await?;
-    let os = systems::reaches(desk, "Waiting", SOUND).await?;
+    let os = systems::reaches(desk, "Waiting", NEXT).await?;
     ensure!(os["stagedVersion"] == FLASHED && os["waitingFor"] == "Turn", "{os}");
     desk.run("hibernal os cancel --node shed; kubectl delete device other --wait=false").await?;
-    systems::reaches(desk, "Idle", SOUND).await?;
+    systems::reaches(desk, "Idle", NEXT).await?;
     note(desk, "later").await
 }
 
@@ -169,7 +167,7 @@ async fn an_unhealthy_system_is_rolled_back_with_its_datastore(desk: &Desk, mach
     machine.run(&format!("echo after >{TOKEN}; touch /run/judge")).await?;
     machine.shows(&format!("version {UNHEALTHY} was rolled back: it was not healthy")).await?;
 
-    let os = systems::reaches(desk, "RolledBack", SOUND).await?;
+    let os = systems::reaches(desk, "RolledBack", NEXT).await?;
     println!("{os}");
     let reason = os["failure"]["reason"].as_str().unwrap_or_default();
     ensure!(os["slot"] == "B" && os["failure"]["version"] == UNHEALTHY, "{os}");
