@@ -32,7 +32,9 @@ async fn damage(site: &mut Site) -> Result<()> {
     site.disk.fail();
     site.outage("just after a push").await?;
 
-    let data = format!("'{LIVE}?offset={}'", site.partition(4).await?.start);
+    // e2fsck forgets an offset when it has replayed a journal, so the partition is taken out of the disk.
+    let start = site.partition(4).await?.start;
+    site.desk.run(&format!("dd if={LIVE} of=data bs=1M skip={start} iflag=skip_bytes conv=sparse")).await?;
     let harm = [
         "zap_block -f /lib/rancher/k3s/server/db/state.db -p 7 0",
         "rm /lib/rancher/k3s/server/db/state.db-wal",
@@ -40,8 +42,9 @@ async fn damage(site: &mut Site) -> Result<()> {
         "clri /lib/hibernal/daemon/last-sideload.json",
     ];
     site.desk.write("harm", harm.join("\n"))?;
-    site.desk.run(&format!("e2fsck -y -E journal_only {data} || [ $? = 1 ]; debugfs -w -f harm {data}")).await?;
-    site.desk.refuses(&format!("e2fsck -fn {data} >&2"), "last-sideload.json").await?;
+    site.desk.run("e2fsck -y -E journal_only data || [ $? = 1 ]; debugfs -w -f harm data").await?;
+    site.desk.refuses("e2fsck -fn data >&2", "last-sideload.json").await?;
+    site.desk.run(&format!("dd if=data of={LIVE} bs=1M seek={start} oflag=seek_bytes conv=sparse; rm data")).await?;
 
     site.comes_back().await?;
     site.run("journalctl -b --no-pager -t systemd-fsck | grep last-sideload.json").await?;
