@@ -10,6 +10,8 @@ PACKAGES ?= --workspace
 TEST_THREADS ?= 3
 # Runs only the Rust tests whose names contain this, and boots nothing.
 TESTS ?=
+# An error's backtrace is all tokio's, and would push its cause out of the end of a log. Panics keep theirs.
+CARGO_TEST = RUST_LIB_BACKTRACE=$${RUST_LIB_BACKTRACE:-0} $(CARGO) test $(PROFILE) --locked $(PACKAGES)
 
 NATIVE := $(CARGO_TARGET_DIR)/release
 WASM := $(HIBERNAL_CACHE)/target-wasm/wasm32-wasip2/wasm
@@ -55,7 +57,7 @@ tools:
 
 test: dist fetcher tools
 	scripts/install-registry
-	$(CARGO) test $(PROFILE) --locked $(PACKAGES) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
+	$(CARGO_TEST) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
 	$(if $(TESTS),,$(MAKE) test-appliance)
 

@@ -1,6 +1,6 @@
 # Tests that boot the appliance, or need a device. docs/provisioning.md describes them.
 
-APPLIANCE_TESTS = $(CARGO) test $(PROFILE) --locked $(PACKAGES) --test appliance -- --test-threads=1 --nocapture
+APPLIANCE_TESTS = $(CARGO_TEST) --test appliance -- --test-threads=1 --nocapture
 
 .PHONY: test-hw test-appliance test-appliance-more test-power-cuts test-updates test-board lint-appliance
 

@@ -3,12 +3,18 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 
-/// The root of the checkout.
+/// The root of the checkout in which this program runs. Checkouts share the cache, so another may have built it.
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is inside the checkout")
+    static ROOT: LazyLock<PathBuf> = LazyLock::new(|| {
+        let here = env::current_dir().unwrap_or_default();
+        let found = here.ancestors().find(|dir| dir.join("hw-tests/Cargo.toml").exists());
+        found.or(Path::new(env!("CARGO_MANIFEST_DIR")).parent()).expect("this crate is inside a checkout").to_owned()
+    });
+    &ROOT
 }
 
 /// The cache outside the checkout that the Makefile and the scripts also use.
