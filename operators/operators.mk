@@ -37,7 +37,7 @@ lint-reloader:
 	scripts/cargo-wasm clippy $(RELOADER) -- -D warnings
 
 test-authoring: dist shipped tools
-	$(CARGO) test $(PROFILE) --locked $(PACKAGES) --test cli -- --ignored
+	$(CARGO_TEST) --test cli -- --ignored
 
 # Installs the last commit as a user would, but unoptimised, and starts a project with what it installed.
 test-install:

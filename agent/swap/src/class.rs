@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::fs;
-use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::fs::{major, minor};
+
+use crate::probe::{self, Latency};
 
 /// No platter turns fast enough to commit scattered writes quicker than this.
 const FASTER_THAN_A_PLATTER: Duration = Duration::from_millis(2);
@@ -17,8 +18,6 @@ const SLOWER_THAN_AN_SSD: Duration = Duration::from_millis(15);
 const SMALLEST_USB_DRIVE: u64 = 100_000_000_000 / 512;
 /// How deep device-mapper, RAID and loop devices are followed.
 const DEEPEST_STACK: u8 = 8;
-const PROBES: u64 = 16;
-const PROBE_TIME: Duration = Duration::from_secs(1);
 
 /// A kind of disk. Later variants need more care.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,44 +43,25 @@ impl fmt::Display for DiskClass {
 /// The class of the disk behind `dir`, and the bytes written to find out.
 pub(crate) fn detect(dir: &Path) -> (DiskClass, u64) {
     let claimed = dir.ancestors().find_map(|path| claim_of_path(path, DEEPEST_STACK));
-    let probe = dir.join("probe");
-    let latency = (claimed != Some(DiskClass::Flash)).then(|| commit_latency(&probe).ok()).flatten();
-    crate::disk::remove(&probe);
+    let file = dir.join("probe");
+    let times = (claimed != Some(DiskClass::Flash)).then(|| probe::time_commits(&file).ok()).flatten();
+    crate::disk::remove(&file);
+    let latency = times.as_deref().map(Latency::of);
     let class = correct(claimed, latency);
     tracing::info!(%class, ?claimed, ?latency, "classed the swap disk");
-    (class, latency.map_or(0, |_| 2 * PROBES * crate::extents::BLOCK))
+    (class, times.as_deref().map_or(0, probe::bytes_written))
 }
 
 /// Virtual disks and USB bridges claim to rotate whatever they are, so latency has the last word.
 /// Flash stays flash: being fast does not make it last.
-fn correct(claimed: Option<DiskClass>, latency: Option<Duration>) -> DiskClass {
+fn correct(claimed: Option<DiskClass>, latency: Option<Latency>) -> DiskClass {
     match (claimed, latency) {
         (Some(DiskClass::Flash), _) => DiskClass::Flash,
-        (Some(DiskClass::Ssd), Some(latency)) if latency > SLOWER_THAN_AN_SSD => DiskClass::Flash,
+        (Some(DiskClass::Ssd), Some(latency)) if latency.single > SLOWER_THAN_AN_SSD => DiskClass::Flash,
         (Some(DiskClass::Ssd), _) => DiskClass::Ssd,
-        (_, Some(latency)) if latency < FASTER_THAN_A_PLATTER => DiskClass::Ssd,
+        (_, Some(latency)) if latency.sustained < FASTER_THAN_A_PLATTER => DiskClass::Ssd,
         _ => DiskClass::Hdd,
     }
-}
-
-/// How long the disk takes to commit one block. Other load only ever adds to that, so this is the lower quartile.
-///
-/// Only rewrites are timed. A first write also commits the file system's journal, which on a busy machine measures
-/// the processor.
-fn commit_latency(probe: &Path) -> io::Result<Duration> {
-    let file = crate::extents::create(probe)?;
-    let write = |block: u64, byte| file.write_all_at(&[byte; 4096], block << 20);
-    (0..PROBES).try_for_each(|block| write(block, 0x5a))?;
-    file.sync_all()?;
-    let (began, mut times) = (Instant::now(), Vec::new());
-    for block in (0..PROBES).take_while(|&block| block < 2 || began.elapsed() < PROBE_TIME) {
-        let start = Instant::now();
-        write(block, 0xa5)?;
-        file.sync_data()?;
-        times.push(start.elapsed());
-    }
-    times.sort();
-    Ok(times[times.len() / 4])
 }
 
 fn claim_of_path(path: &Path, depth: u8) -> Option<DiskClass> {
@@ -197,8 +177,38 @@ mod tests {
             (None, Some(10), Ssd),
             (None, None, Hdd),
         ] {
-            assert_eq!(correct(claimed, micros.map(Duration::from_micros)), class, "{claimed:?} {micros:?}");
+            let latency = micros.map(|micros| Latency::of(&[Duration::from_micros(micros); 64]));
+            assert_eq!(correct(claimed, latency), class, "{claimed:?} {micros:?}");
         }
+    }
+
+    /// The times of 64 commits of 0.6 ms, on a machine that stalls during those which `stalls` picks. After a pause the
+    /// disk takes a tenth of a second's writes at once, as QEMU's throttle does.
+    fn commits(per_second: f64, mut stalls: impl FnMut(usize) -> bool) -> Latency {
+        let mut debt = 0.0_f64;
+        let commit = |number| {
+            let time = (debt - 0.1).max(0.0) + if stalls(number) { 0.1 } else { 0.0006 };
+            debt = (debt + 1.0 / per_second - time).max(0.0);
+            Duration::from_secs_f64(time)
+        };
+        Latency::of(&(0..64).map(commit).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn bursts_do_not_make_a_throttled_disk_an_ssd() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let latency = commits(100.0, |_| random.u64(..100) < seed % 20);
+            assert_eq!(correct(Some(Hdd), Some(latency)), Hdd, "seed {seed}: {latency:?}");
+        }
+    }
+
+    #[test]
+    fn stalls_do_not_hide_an_ssd() {
+        for at in 0..64 {
+            assert_eq!(correct(Some(Hdd), Some(commits(1e5, |number| number == at))), Ssd, "a stall at {at}");
+        }
+        assert_eq!(correct(Some(Ssd), Some(commits(1e5, |number| number % 2 == 0))), Ssd);
     }
 
     #[test]

@@ -37,6 +37,7 @@ mod index;
 mod interrupt;
 mod map;
 mod pages;
+mod probe;
 mod rate;
 mod replay;
 mod seal;
