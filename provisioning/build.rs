@@ -1,9 +1,10 @@
-//! Lists the files of `operators/` that the CLI carries: the helper libraries and the templates.
+//! Lists the files of `operators/` that the CLI carries: the helper libraries, the templates and the Go overlay.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-const FOLDERS: [&str; 5] = ["go/hibernal", "go/template", "rust/hibernal-operator", "rust/template", "template"];
+const FOLDERS: [&str; 6] =
+    ["go/hibernal", "go/template", "overlay", "rust/hibernal-operator", "rust/template", "template"];
 
 fn main() -> io::Result<()> {
     let variable = |name| PathBuf::from(env::var_os(name).expect("cargo sets it"));

@@ -4,17 +4,27 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hibernal_bundle::{Contents, Digest, SigningKey, limits};
+use tempfile::NamedTempFile;
 
 use super::settings::{Language, Project};
 use super::{go, rust, scaffold};
 use crate::bundle::{self, Compiler, Create, Target};
 use crate::{keygen, terminal};
 
-/// Build a project's module and bundle, into its dist folder
+/// Build a project's module and bundle into its dist folder, or any Go operator's module with --package
 #[derive(clap::Args)]
 pub struct Args {
+    /// Build only the module of this Go package, such as ./cmd/controller. It needs no project, and changes no file
+    #[arg(long, value_name = "PKG", requires = "out")]
+    #[arg(conflicts_with_all = ["version", "precompile", "skip_field_check"])]
+    package: Option<String>,
+    /// Where --package writes the module
+    #[arg(long, value_name = "FILE.wasm", requires = "package")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    go: go::Flags,
     /// The signing key [default: the project's setting, the fleet's key, or else one made for the project]
     #[arg(long, value_name = "FILE", env = "HIBERNAL_KEY")]
     key: Option<PathBuf>,
@@ -30,13 +40,16 @@ pub struct Args {
     /// Leave unknown fields for the device to judge, whose Kubernetes may be newer than this program
     #[arg(long)]
     skip_field_check: bool,
-    /// A folder in the project
+    /// A folder in the project, or in the Go module
     #[arg(default_value = ".")]
     folder: PathBuf,
 }
 
 /// Runs the command. A failure leaves the last build's files as they were.
 pub fn run(args: Args) -> Result<()> {
+    if let (Some(package), Some(out)) = (&args.package, &args.out) {
+        return build_package(&args.folder, package, &args.go, out);
+    }
     let project = Project::around(&args.folder)?;
     let key = choose_key(&project, args.key)?;
     let signer = SigningKey::read(&key)?.public();
@@ -84,16 +97,28 @@ pub fn run(args: Args) -> Result<()> {
             (version, "")
         }
     };
-    let copy = bundle::temporary_beside(&project.module())?;
-    let bytes = fs::copy(&module, &copy).with_context(|| format!("cannot write {}", project.module().display()))?;
-    hibernal_bundle::persist(copy.path(), &project.module())?;
+    let module = publish(&module, &bundle::temporary_beside(&project.module())?, &project.module())?;
     terminal::print(&format!(
-        "module  {} ({})\nbundle  {} (version {version}{news})\nkey     {}",
-        project.module().display(),
-        indicatif::HumanBytes(bytes),
+        "{module}\nbundle  {} (version {version}{news})\nkey     {}",
         out.display(),
         key.display()
     ))
+}
+
+fn build_package(folder: &Path, package: &str, flags: &go::Flags, out: &Path) -> Result<()> {
+    ensure!(!out.is_dir(), "--out {} is a folder; name a file, such as operator.wasm", out.display());
+    // First, so that a wrong --out does not cost a whole build.
+    let (copy, scratch) = (bundle::temporary_beside(out)?, tempfile::tempdir()?);
+    let module = scratch.path().join("module.wasm");
+    go::build(folder, package, flags, &module)?;
+    terminal::print(&publish(&module, &copy, out)?)
+}
+
+/// Puts `module` at `out` by way of `copy`, and returns the line that says so.
+fn publish(module: &Path, copy: &NamedTempFile, out: &Path) -> Result<String> {
+    let bytes = fs::copy(module, copy).with_context(|| format!("cannot write {}", out.display()))?;
+    hibernal_bundle::persist(copy.path(), out)?;
+    Ok(format!("module  {} ({})", out.display(), indicatif::HumanBytes(bytes)))
 }
 
 /// Builds the module, and returns where the language's tools left it.

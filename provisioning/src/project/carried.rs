@@ -1,4 +1,4 @@
-//! The helper libraries and the templates. They are in no registry, so this program carries them.
+//! The helper libraries, the templates and the Go overlay. They are in no registry, so this program carries them.
 
 use toml_edit::{DocumentMut, InlineTable, Item, TableLike, Value};
 
@@ -24,7 +24,8 @@ const PLACEHOLDER: &str = "my-operator";
 /// A file's path in a project, and its text.
 pub type File = (String, String);
 
-fn under(folder: &'static str) -> impl Iterator<Item = File> {
+/// The files below `folder` of `operators/`, by their paths from there.
+pub fn under(folder: &'static str) -> impl Iterator<Item = File> {
     FILES.iter().filter_map(move |(path, text)| Some((path.strip_prefix(folder)?.to_owned(), (*text).to_owned())))
 }
 

@@ -70,7 +70,7 @@ pub fn adopt(AdoptArgs { name, folder }: &AdoptArgs) -> Result<()> {
         }
         Language::Go => {
             let edits = [format!("-require={GO_MODULE}@v0.0.0"), format!("-replace={GO_MODULE}=./{HELPER}")];
-            tool::output(go::command(&project).args(["mod", "edit"]).args(edits))?;
+            tool::output(go::command(&root).args(["mod", "edit"]).args(edits))?;
             format!("Add `import _ \"{GO_MODULE}/hibernal\"` to package main, and run `go mod tidy`")
         }
     };

@@ -1,24 +1,31 @@
 //! Running a language's own tools, whose messages go straight to the terminal.
 
 use std::io::ErrorKind;
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Result, bail, ensure};
 
-/// Runs `command` to its end, and returns its standard output.
+/// Runs `command` to its end, and returns its standard output if it succeeded.
 pub fn output(command: &mut Command) -> Result<String> {
+    let (status, printed) = run(command)?;
+    let verb = command.get_args().next().unwrap_or_default().display();
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default().display();
+    ensure!(status.success(), "`{program} {verb}` ended with {status}");
+    Ok(printed)
+}
+
+/// Runs `command` to its end, and returns how that was and its standard output.
+pub fn run(command: &mut Command) -> Result<(ExitStatus, String)> {
     let program = command.get_program().to_string_lossy().into_owned();
-    let ended = match command.stdin(Stdio::null()).stderr(Stdio::inherit()).output() {
-        Ok(ended) => ended,
+    match command.stdin(Stdio::null()).stderr(Stdio::inherit()).output() {
+        Ok(ended) => Ok((ended.status, String::from_utf8_lossy(&ended.stdout).into_owned())),
         Err(error) if error.kind() == ErrorKind::NotFound => {
             let (language, site) = if program == "go" { ("Go", "go.dev/dl") } else { ("Rust", "rustup.rs") };
             bail!("{program} is not on the PATH; install {language} from https://{site}")
         }
         Err(error) => bail!("cannot run {program}: {error}"),
-    };
-    let verb = command.get_args().next().unwrap_or_default().display();
-    ensure!(ended.status.success(), "`{program} {verb}` ended with {}", ended.status);
-    Ok(String::from_utf8_lossy(&ended.stdout).into_owned())
+    }
 }
 
 /// The numbers of a version such as `v0.25.3` or `go1.26rc1`, to compare by.
