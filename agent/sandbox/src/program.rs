@@ -170,6 +170,18 @@ impl Program {
         self.file.metadata().is_ok_and(|metadata| Stamp::of(&metadata) == self.stamp)
     }
 
+    /// Whether it was built from an unmodified program, which expects all that a Pod has.
+    pub fn is_adapted(&self) -> bool {
+        matches!(&self.linked, Linked::Module(linked) if p1::is_adapted(linked.module()))
+    }
+
+    /// The memory that a module starts with. A native program has this data in its file.
+    pub fn data_bytes(&self) -> u64 {
+        const WASM_PAGE: u64 = 64 << 10;
+        let Linked::Module(linked) = &self.linked else { return 0 };
+        linked.module().resources_required().max_initial_memory_size.unwrap_or_default().saturating_mul(WASM_PAGE)
+    }
+
     /// The size of the compiled code.
     pub fn code_bytes(&self) -> u64 {
         self.image.len() as u64

@@ -17,19 +17,25 @@ use crate::mapping::Mapping;
 /// What a blocked guest's clock is waiting for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timers {
-    /// The earliest deadline that must be kept exactly.
+    /// The earliest deadline of which nothing more is known.
     pub exact: Option<Instant>,
-    /// Repeating timers, from a guest that tells them apart.
-    pub tickers: Vec<Ticker>,
+    /// The timers that the guest's runtime describes.
+    pub listed: Vec<Timer>,
 }
 
-/// A repeating timer.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Ticker {
-    /// Its next tick.
+/// One of a guest's timers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Timer {
+    /// When it is due.
     pub next: Instant,
-    /// The time between ticks.
+    /// How long a wait it was set for.
     pub period: Duration,
+    /// When the loop that it belongs to last ran, if it belongs to one.
+    pub last_tick: Option<Instant>,
+    /// A moment to come that this loop has compared the clock with.
+    pub awaited: Option<Instant>,
+    /// The function that set it.
+    pub function: Option<Arc<str>>,
 }
 
 /// A host call that is waiting.

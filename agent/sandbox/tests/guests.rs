@@ -65,7 +65,7 @@ impl Lab {
         let launch = Launch {
             args: Vec::new(),
             env: Vec::new(),
-            files: Files::new(FileTree::default(), 0),
+            files: Files::new(FileTree::default(), Scratch::new(0)),
             network: Network::new(drop),
             output: Arc::new(move |bytes| output.lock().unwrap().extend(bytes)),
             memory_limit: 1 << 20,

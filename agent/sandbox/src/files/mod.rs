@@ -1,7 +1,7 @@
 //! A guest's file system. It is only in memory, because it holds Secrets.
 //!
-//! It has three layers, and the first that has a path wins: the files that the guest is given, its scratch folder,
-//! and a few of the host's. Only the scratch folder can be written.
+//! It has three layers, and the first that has a path wins: the files that the guest is given, its scratch folders,
+//! and a few of the host's. Only the scratch folders can be written.
 
 mod scratch;
 mod system;
@@ -16,7 +16,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use scratch::{SCRATCH, Scratch};
+pub use scratch::Scratch;
 pub use system::AUTHORITIES;
 pub use tree::FileTree;
 use tree::{MAX_PATH_BYTES, below, join, parent};
@@ -69,7 +69,7 @@ enum Body {
 pub(crate) struct Node {
     path: Arc<str>,
     body: Body,
-    /// When the given files were last replaced, since 1970.
+    /// When a given file or folder last changed, since 1970.
     replaced: Duration,
     pub(crate) writable: bool,
 }
@@ -144,7 +144,9 @@ pub(crate) struct Access {
 
 struct Layers {
     tree: FileTree,
-    replaced: Duration,
+    /// When the guest began, and when each given path that has changed since then last did.
+    began: Duration,
+    replaced: BTreeMap<String, Duration>,
     scratch: Scratch,
 }
 
@@ -154,7 +156,8 @@ impl Layers {
         let body = (self.tree.get(path).map(fixed))
             .or_else(|| Some(self.scratch.get(path)?.map_or(Body::Folder, Body::Scratch)))
             .or_else(|| system::get(path).map(fixed));
-        Ok(Node { path: path.into(), body: body.ok_or(FileError::NotFound)?, replaced: self.replaced, writable: false })
+        let replaced = self.replaced.get(path).copied().unwrap_or(self.began);
+        Ok(Node { path: path.into(), body: body.ok_or(FileError::NotFound)?, replaced, writable: false })
     }
 
     /// The scratch folder, if what is at `path` is for it to change.
@@ -162,7 +165,8 @@ impl Layers {
         if !self.node(parent(path))?.is_folder() {
             return Err(FileError::NotFolder);
         }
-        let is_ours = self.tree.get(path).is_none() && matches!(self.scratch.get(parent(path)), Some(None));
+        let is_mounted = self.tree.get(path).is_some() || self.scratch.leads_to_root(path);
+        let is_ours = !is_mounted && self.scratch.covers(parent(path)) && self.scratch.get(parent(path)).is_some();
         if is_ours { Ok(&mut self.scratch) } else { Err(FileError::ReadOnly) }
     }
 }
@@ -176,17 +180,20 @@ fn follow(from: &Node, path: &str) -> Result<String, FileError> {
 pub struct Files(Arc<Mutex<Layers>>);
 
 impl Files {
-    /// A file system that shows `tree`, and whose `/tmp` holds at most `quota` bytes.
-    pub fn new(tree: FileTree, quota: u64) -> Self {
-        Self(Arc::new(Mutex::new(Layers { tree, replaced: now(), scratch: Scratch::new(quota) })))
+    /// A file system that shows `tree`, and in which `scratch` can be written.
+    pub fn new(tree: FileTree, scratch: Scratch) -> Self {
+        Self(Arc::new(Mutex::new(Layers { tree, began: now(), replaced: BTreeMap::new(), scratch })))
     }
 
-    /// Changes every given file at once.
+    /// Changes every given file at once. Those that stay the same keep their time, so that watchers do not stir.
     pub fn replace(&self, tree: FileTree) {
         let mut layers = self.0.lock();
-        if layers.tree != tree {
-            (layers.tree, layers.replaced) = (tree, now());
+        let (old, now) = (std::mem::take(&mut layers.tree), now());
+        for path in old.0.keys().chain(tree.0.keys()).filter(|path| old.0.get(*path) != tree.0.get(*path)) {
+            layers.replaced.extend([path, parent(path)].map(|path| (path.to_owned(), now)));
         }
+        layers.replaced.retain(|path, _| tree.get(path).is_some());
+        layers.tree = tree;
     }
 
     /// At most `limit` bytes of the file that the guest sees at `path`.
@@ -195,7 +202,7 @@ impl Files {
     }
 
     pub(crate) fn root(&self) -> Node {
-        Node { path: "".into(), body: Body::Folder, replaced: self.0.lock().replaced, writable: false }
+        Node { path: "".into(), body: Body::Folder, replaced: self.0.lock().began, writable: false }
     }
 
     pub(crate) fn find(&self, from: &Node, path: &str) -> Result<Node, FileError> {
@@ -247,7 +254,7 @@ impl Files {
         let (folder, layers) = (follow(folder, "")?, self.0.lock());
         let system = system::below(&folder);
         let paths = below(&layers.tree.0, &folder).map(|(path, content)| (path, content.is_none()));
-        let paths = (paths.chain(folder.is_empty().then_some((SCRATCH, true))))
+        let paths = (paths.chain(below(&layers.scratch.roots, &folder).map(|(path, ())| (path, true))))
             .chain(below(&layers.scratch.entries, &folder).map(|(path, file)| (path, file.is_none())))
             .chain(system.iter().map(|(path, is_folder)| (path.as_str(), *is_folder)));
         let mut found = BTreeMap::new();

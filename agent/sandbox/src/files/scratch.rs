@@ -1,4 +1,4 @@
-//! The one folder that a guest can write to. It is kept in memory, so it wears no flash and leaves no Secret on disk.
+//! The folders that a guest can write to. They are kept in memory, so they wear no flash and leave no Secret on disk.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,11 +8,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::tree::{MAX_PATH_BYTES, below, inside, parent};
+use super::tree::{MAX_PATH_BYTES, below, inside, join, parent};
 use super::{FileError, now};
 
-pub(super) const SCRATCH: &str = "tmp";
-/// The most files and folders in it.
+/// The one that every guest has.
+const TMP: &str = "tmp";
+/// The most files and folders in them.
 const MAX_ENTRIES: usize = 1024;
 
 /// A file. Its bytes count against the quota until it is both deleted and closed.
@@ -75,18 +76,42 @@ impl Drop for File {
 /// A file, or `None` for a folder.
 pub(super) type Entry = Option<Arc<File>>;
 
-pub(super) struct Scratch {
+/// A guest's writable folders, which share one quota.
+pub struct Scratch {
+    pub(super) roots: BTreeMap<String, ()>,
     pub(super) entries: BTreeMap<String, Entry>,
     room: Arc<AtomicU64>,
 }
 
 impl Scratch {
-    pub(super) fn new(quota: u64) -> Self {
-        Self { entries: BTreeMap::new(), room: Arc::new(quota.min(u64::MAX / 2).into()) }
+    /// `/tmp` alone, with room for `quota` bytes.
+    pub fn new(quota: u64) -> Self {
+        Self {
+            roots: [(TMP.into(), ())].into(),
+            entries: BTreeMap::new(),
+            room: Arc::new(quota.min(u64::MAX / 2).into()),
+        }
+    }
+
+    /// Adds a writable folder.
+    pub fn add_root(&mut self, path: &str) -> Result<(), FileError> {
+        let path = Some(join("", path)?).filter(|path| !path.is_empty()).ok_or(FileError::Exists)?;
+        self.roots.insert(path, ());
+        Ok(())
+    }
+
+    /// Whether `path` is one of the writable folders, or a folder above one. Those cannot be moved or removed.
+    pub(super) fn leads_to_root(&self, path: &str) -> bool {
+        self.roots.contains_key(path) || below(&self.roots, path).next().is_some()
+    }
+
+    /// Whether `path` is a writable folder, or lies in one.
+    pub(super) fn covers(&self, path: &str) -> bool {
+        self.roots.keys().any(|root| root == path || inside(root, path).is_some())
     }
 
     pub(super) fn get(&self, path: &str) -> Option<Entry> {
-        if path == SCRATCH { Some(None) } else { self.entries.get(path).cloned() }
+        if self.leads_to_root(path) { Some(None) } else { self.entries.get(path).cloned() }
     }
 
     /// Adds an empty file or folder at a free path, in one of this scratch's folders.

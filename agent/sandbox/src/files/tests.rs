@@ -22,7 +22,7 @@ fn write(files: &Files, path: &str, bytes: &[u8]) -> Result<Node, FileError> {
 
 #[test]
 fn paths_resolve_inside_the_tree_only() {
-    let files = Files::new(tree("one"), 0);
+    let files = Files::new(tree("one"), Scratch::new(0));
     let size = |path| files.find(&files.root(), path).map(|node| node.size());
     assert_eq!(size("opt//./empty/../app/config"), Ok(3));
     assert_eq!(size("etc/passwd"), Err(FileError::NotFound));
@@ -39,7 +39,7 @@ fn files_and_folders_cannot_replace_each_other() {
 
 #[test]
 fn an_open_file_keeps_its_content_and_a_new_one_sees_the_change() {
-    let files = Files::new(tree("one"), 0);
+    let files = Files::new(tree("one"), Scratch::new(0));
     let open = files.find(&files.root(), "opt/app/config").unwrap();
     files.replace(tree("two"));
     assert_eq!(open.read(1, usize::MAX).unwrap(), "ne");
@@ -51,7 +51,7 @@ fn an_open_file_keeps_its_content_and_a_new_one_sees_the_change() {
 fn only_the_scratch_folder_can_be_changed_and_a_mount_in_it_cannot() {
     let mut given = tree("");
     given.add_file("/tmp/certs/tls.crt", "given").unwrap();
-    let files = Files::new(given, 100);
+    let files = Files::new(given, Scratch::new(100));
     let root = files.root();
     write(&files, "tmp/own", b"mine").unwrap();
     for path in ["new", "opt/app/config", "opt/empty/new", "tmp/certs/tls.crt", "tmp/certs/new"] {
@@ -65,7 +65,7 @@ fn only_the_scratch_folder_can_be_changed_and_a_mount_in_it_cannot() {
 
 #[test]
 fn the_quota_counts_a_file_until_it_is_deleted_and_closed() {
-    let files = Files::new(FileTree::default(), 10);
+    let files = Files::new(FileTree::default(), Scratch::new(10));
     let open = write(&files, "tmp/a", &[1; 8]).unwrap();
     for offset in [8, 1 << 40, u64::MAX] {
         assert_eq!(open.write(Some(offset), &[1; 3]), Err(FileError::Full));
@@ -82,7 +82,7 @@ fn the_quota_counts_a_file_until_it_is_deleted_and_closed() {
 fn the_scratch_folder_behaves_as_a_real_one() {
     const PATHS: [&str; 8] = ["a", "b", "a.x", "a/a", "a/b", "b/a", "a/a/a", "b/a/a"];
     for seed in 0..20 {
-        let (files, real) = (Files::new(FileTree::default(), 1 << 20), tempfile::tempdir().unwrap());
+        let (files, real) = (Files::new(FileTree::default(), Scratch::new(1 << 20)), tempfile::tempdir().unwrap());
         let (mut rng, tmp) = (fastrand::Rng::with_seed(seed), files.find(&files.root(), "tmp").unwrap());
         for step in 0..100 {
             let (one, other) = (rng.choice(PATHS).unwrap(), rng.choice(PATHS).unwrap());
@@ -102,4 +102,30 @@ fn the_scratch_folder_behaves_as_a_real_one() {
             }
         }
     }
+}
+
+#[test]
+fn only_a_file_that_changes_gets_a_new_time() {
+    let with_other = |content| {
+        let mut tree = tree(content);
+        tree.add_file("/etc/other", "same").map(|()| tree).unwrap()
+    };
+    let files = Files::new(with_other("one"), Scratch::new(0));
+    let times = || ["opt/app/config", "etc/other"].map(|path| files.find(&files.root(), path).unwrap().modified());
+    let before = times();
+    files.replace(with_other("two"));
+    assert!(times()[0] > before[0] && times()[1] == before[1]);
+}
+
+#[test]
+fn further_scratch_folders_can_be_written_and_share_the_quota() {
+    let mut scratch = Scratch::new(10);
+    ["/var/cache/app", "/opt/app/data", "/tmp/a/b"].iter().for_each(|root| scratch.add_root(root).unwrap());
+    let files = Files::new(tree(""), scratch);
+    write(&files, "var/cache/app/one", &[1; 6]).unwrap();
+    write(&files, "tmp/a/beside", &[]).unwrap();
+    assert_eq!(write(&files, "opt/app/data/two", &[1; 6]).err(), Some(FileError::Full));
+    assert_eq!(write(&files, "var/cache/beside", &[]).err(), Some(FileError::ReadOnly));
+    assert_eq!(files.remove(&files.root(), "tmp/a/b", true), Err(FileError::ReadOnly));
+    assert_eq!([names(&files, "var"), names(&files, "opt/app")], [vec!["cache"], vec!["config", "data"]]);
 }

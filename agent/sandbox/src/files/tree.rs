@@ -17,6 +17,11 @@ pub(super) const MAX_PATH_BYTES: usize = 4096;
 pub struct FileTree(pub(super) BTreeMap<String, Option<Bytes>>);
 
 impl FileTree {
+    /// Whether a file or folder was added at `path`, or below it.
+    pub fn has(&self, path: &str) -> bool {
+        join("", path).is_ok_and(|path| self.get(&path).is_some())
+    }
+
     /// Adds a folder and those above it.
     pub fn add_folder(&mut self, path: &str) -> Result<(), FileError> {
         let path = join("", path)?;

@@ -9,6 +9,7 @@ mod io;
 mod poll;
 mod process;
 mod timer_heap;
+mod timer_report;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use crate::wait::Shared;
 use crate::{Launch, context};
 use descriptors::Descriptors;
 use timer_heap::TimerHeap;
+use timer_report::TimerReport;
 
 const WASI: &str = "wasi_snapshot_preview1";
 const HIBERNAL: &str = "hibernal_v1";
@@ -28,6 +30,7 @@ pub(crate) struct State {
     memory: Option<Memory>,
     descriptors: Descriptors,
     timer_heap: Option<TimerHeap>,
+    timer_report: TimerReport,
 }
 
 pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
@@ -47,8 +50,14 @@ pub(crate) fn link(linker: &Linker<Host>, module: &Module) -> wasmtime::Result<I
     Ok(linked)
 }
 
+/// Whether the module was built over the adapted standard library of Go, which alone reports its timers.
+pub(crate) fn is_adapted(module: &Module) -> bool {
+    module.imports().any(|import| (import.module(), import.name()) == (HIBERNAL, "report_timers"))
+}
+
 pub(crate) async fn run(linked: InstancePre<Host>, launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
-    let state = State { memory: None, descriptors: Descriptors::new(launch.files.root()), timer_heap: None };
+    let descriptors = Descriptors::new(launch.files.root());
+    let state = State { memory: None, descriptors, timer_heap: None, timer_report: TimerReport::default() };
     let mut store = context::store(linked.module().engine(), launch, shared, state);
     // Boxed, so that a guest does not carry the state of its start for life.
     let instance = Box::pin(linked.instantiate_async(&mut store)).await?;

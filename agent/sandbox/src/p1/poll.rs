@@ -7,7 +7,7 @@ use wasmtime::Linker;
 use super::abi::{Errno, Mem, Outcome, blocking_calls, calls, u32_at, u64_at};
 use super::descriptors::{Descriptors, Object};
 use super::timer_heap::TimerHeap;
-use super::{HIBERNAL, Host, WASI, process};
+use super::{HIBERNAL, Host, State, WASI, process};
 use crate::Timers;
 use crate::limits::{MAX_HANDLES, MAX_TRANSFER_BYTES};
 use crate::wait::Shared;
@@ -87,11 +87,14 @@ async fn poll(mem: &mut Mem<'_>, host: &mut Host, at: u32, count: usize) -> Outc
     });
     let deadline = times.min();
 
-    let (descriptors, heap, shared) = (&host.abi.descriptors, &mut host.abi.timer_heap, &*host.shared);
+    let (State { descriptors, timer_heap, timer_report, .. }, shared) = (&mut host.abi, &*host.shared);
     let timers = || {
         let Some(deadline) = deadline else { return Timers::default() };
-        let told = heap.as_mut().and_then(|heap| heap.timers(mem, shared, deadline));
-        told.unwrap_or_else(|| Timers { exact: shared.instant(deadline), tickers: Vec::new() })
+        let told = match timer_heap {
+            Some(heap) => heap.timers(mem, shared, deadline),
+            None => timer_report.timers(mem, shared, deadline),
+        };
+        told.unwrap_or_else(|| Timers { exact: shared.instant(deadline), listed: Vec::new() })
     };
     let events = |cx: &mut Context<'_>| {
         let events: Vec<_> = subscriptions.iter().filter_map(|one| one.event(descriptors, shared, cx)).collect();
@@ -113,6 +116,9 @@ pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
         watch_timers(layout: u32) {
             host.abi.timer_heap = Some(TimerHeap::describe(&mem, layout)?);
             Ok(())
+        }
+        report_timers(entries: u32, count: u32) {
+            host.abi.timer_report.locate(entries, count)
         }
     }
     Ok(())

@@ -7,11 +7,11 @@
 //! Having a period does not make a timer a ticker: controller-runtime waits for a requeue with `time.Tick`, and drops
 //! it after one tick. A timer counts as repeating only once it has been seen to repeat.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::abi::{Mem, Outcome, u32_at, u64_at};
 use crate::wait::Shared;
-use crate::{Ticker, Timers};
+use crate::{Timer, Timers};
 
 const MAX_TIMERS: u64 = 16 << 10;
 /// Tickers past this many count as exact.
@@ -42,6 +42,10 @@ impl Periodic {
         let moved = when.checked_sub(self.when).filter(|_| (self.address, self.period) == (address, period));
         moved.is_some_and(|moved| moved % period == 0 && (moved > 0 || self.repeats))
     }
+}
+
+fn ticker(next: Instant, period: Duration) -> Timer {
+    Timer { next, period, last_tick: next.checked_sub(period), awaited: None, function: None }
 }
 
 impl TimerHeap {
@@ -81,7 +85,7 @@ impl TimerHeap {
                 self.seen.push(Periodic { address: timer, when, period, repeats });
             }
             if repeats {
-                timers.tickers.push(Ticker { next, period: Duration::from_nanos(period) });
+                timers.listed.push(ticker(next, Duration::from_nanos(period)));
             } else {
                 timers.exact = Some(timers.exact.map_or(next, |earlier| earlier.min(next)));
             }
@@ -115,9 +119,9 @@ mod tests {
             let mut bytes = memory(&[(tick, SECOND), (90 * SECOND, 0), (0, 0), (30 * SECOND, 0)]);
             heap.timers(&Mem(&mut bytes), &shared, tick).unwrap()
         };
-        assert_eq!(read(2 * SECOND), Timers { exact: shared.instant(2 * SECOND), tickers: Vec::new() });
-        let ticker = Ticker { next: shared.instant(3 * SECOND).unwrap(), period: Duration::from_secs(1) };
-        let expected = Timers { exact: shared.instant(30 * SECOND), tickers: vec![ticker] };
+        assert_eq!(read(2 * SECOND), Timers { exact: shared.instant(2 * SECOND), listed: Vec::new() });
+        let ticker = ticker(shared.instant(3 * SECOND).unwrap(), Duration::from_secs(1));
+        let expected = Timers { exact: shared.instant(30 * SECOND), listed: vec![ticker] };
         assert_eq!(read(3 * SECOND), expected);
         assert_eq!(read(3 * SECOND), expected);
     }
@@ -127,7 +131,7 @@ mod tests {
         let (shared, mut heap) = (Shared::new(None), heap());
         for when in [6 * SECOND, 6 * SECOND, 11 * SECOND + 1234, 16 * SECOND + 5678] {
             let timers = heap.timers(&Mem(&mut memory(&[(when, 5 * SECOND)])), &shared, when);
-            assert_eq!(timers, Some(Timers { exact: shared.instant(when), tickers: Vec::new() }));
+            assert_eq!(timers, Some(Timers { exact: shared.instant(when), listed: Vec::new() }));
         }
     }
 
@@ -148,7 +152,7 @@ mod tests {
                 bytes[index] = rng.u8(..);
             }
             let timers = heap().timers(&Mem(&mut bytes), &shared, 2 * SECOND).unwrap_or_default();
-            let mut times = timers.tickers.iter().map(|ticker| ticker.next).chain(timers.exact);
+            let mut times = timers.listed.iter().map(|ticker| ticker.next).chain(timers.exact);
             assert!(times.all(|time| Some(time) >= shared.instant(2 * SECOND)), "seed {seed}");
         }
     }

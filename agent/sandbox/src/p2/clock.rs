@@ -20,7 +20,7 @@ struct Deadline {
 #[async_trait::async_trait]
 impl Pollable for Deadline {
     async fn ready(&mut self) {
-        let timers = || Timers { exact: self.shared.instant(self.nanos), tickers: Vec::new() };
+        let timers = || Timers { exact: self.shared.instant(self.nanos), listed: Vec::new() };
         self.shared
             .wait(timers, |_| if self.shared.now() >= self.nanos { Poll::Ready(()) } else { Poll::Pending })
             .await
