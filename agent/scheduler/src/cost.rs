@@ -44,6 +44,8 @@ pub(crate) struct Cost {
     restore_seconds: f32,
     written_mib: f32,
     dirty_mib: f32,
+    /// The quickest swap-out so far, which a busy moment cannot inflate. 0 before the first.
+    best_swap_out_seconds: f32,
 }
 
 impl Cost {
@@ -55,6 +57,9 @@ impl Cost {
         self.swap_out_seconds += SMOOTHING * (swap.took.as_secs_f32() - self.swap_out_seconds);
         self.written_mib += SMOOTHING * (swap.written as f32 / MIB - self.written_mib);
         self.dirty_mib = swap.bytes as f32 / MIB;
+        if self.best_swap_out_seconds == 0.0 || swap.took.as_secs_f32() < self.best_swap_out_seconds {
+            self.best_swap_out_seconds = swap.took.as_secs_f32();
+        }
     }
 
     pub fn restored(&mut self, took: Duration) {
@@ -76,6 +81,11 @@ impl Cost {
             + SWAP_OUT_PRICE * self.swap_out_seconds
             + wear_price * self.written_mib;
         self.assumed.unwrap_or_else(|| f32::min(floor + price / (self.dirty_mib + CLEAN_MIB), ceiling))
+    }
+
+    /// The shortest sleep that is worth the time of a swap-out and a restore.
+    pub fn shortest_sleep(&self) -> Duration {
+        Duration::from_secs_f32((10.0 * (self.best_swap_out_seconds + self.restore_seconds)).clamp(1.0, 10.0))
     }
 
     /// How long before a deadline a restore must begin.

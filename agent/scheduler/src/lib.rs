@@ -26,6 +26,7 @@ mod schedule;
 mod settings;
 mod time;
 mod timers;
+mod wear;
 
 pub use admission::{Admission, Entry, Request};
 pub use cost::{Disk, SwapOut};
@@ -33,4 +34,4 @@ pub use pressure::{Candidate, Memory, evict};
 pub use schedule::{Plan, Schedule};
 pub use settings::{Policy, Priority, Settings};
 pub use time::Time;
-pub use timers::{Ticker, Timers};
+pub use timers::{Purpose, Ticker, Timers};

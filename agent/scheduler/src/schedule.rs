@@ -7,13 +7,14 @@ use crate::habits::{ACTIVITY_GAP, Habits, SHORTEST_GAP};
 use crate::pressure::Candidate;
 use crate::settings::{Policy, Settings};
 use crate::time::{Time, earliest};
-use crate::timers::{Deadlines, Timers};
+use crate::timers::{Deadlines, Ticker, Timers};
+use crate::wear::Wear;
 
 /// How long a guest stays after housekeeping, in case a reply follows.
 const LINGER: Duration = Duration::from_millis(100);
 /// Housekeeping that never pauses for [`LINGER`] extends a stay by this much at most.
 const LONGEST_LINGER: Duration = Duration::from_millis(500);
-/// A known wake-up nearer than this is not worth swapping for.
+/// Under a fixed policy, a known wake-up nearer than this is not worth swapping for.
 const IMMINENT: Duration = Duration::from_secs(1);
 /// The wait after a failed swap-out that gave no hint. It doubles up to 32 times this.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -37,7 +38,10 @@ pub struct Schedule {
     habits: Habits,
     deadlines: Deadlines,
     resident: bool,
+    wear: Wear,
     last_work: Time,
+    /// The last work or poll.
+    last_traffic: Time,
     last_run: Time,
     /// When it was last restored, or ran for a timer that must be exact.
     woke_at: Time,
@@ -61,7 +65,9 @@ impl Schedule {
             habits: Habits::default(),
             deadlines: Deadlines::default(),
             resident: true,
+            wear: Wear::new(now),
             last_work: now,
+            last_traffic: now,
             last_run: now,
             woke_at: now,
             activity: None,
@@ -101,8 +107,13 @@ impl Schedule {
             return;
         }
         let gap = (at - self.last_work).as_secs_f32();
+        let follows_timer =
+            self.deadlines.exact.is_some_and(|due| due <= at) || (at - self.woke_at).as_secs_f32() < ACTIVITY_GAP;
+        if gap >= ACTIVITY_GAP && !follows_timer {
+            self.wear.excuse();
+        }
         self.last_work = at;
-        self.deadlines.make_exact();
+        self.polled(at);
         if gap < SHORTEST_GAP {
             return;
         }
@@ -115,19 +126,54 @@ impl Schedule {
         self.conclude();
     }
 
+    /// The guest asked the outside something that is not work. Idle time runs on, but its timers are not quiet.
+    pub fn polled(&mut self, at: Time) {
+        self.last_traffic = self.last_traffic.max(at);
+        self.deadlines.make_exact();
+    }
+
+    /// Whether the guest sleeps through this ticker, as things stand.
+    pub fn thins(&self, ticker: &Ticker) -> bool {
+        !self.settings.max_timer_slack.is_zero() && ticker.is_housekeeping(self.last_traffic)
+    }
+
+    /// Whether the guest, once swapped, wakes for housekeeping within its slack.
+    pub fn has_housekeeping(&self, now: Time) -> bool {
+        let slack = self.settings.max_timer_slack;
+        !slack.is_zero() && self.deadlines.housekeeping.is_some_and(|tick| tick <= now + slack)
+    }
+
+    /// When it last had outside work, and when it last ran.
+    pub fn last_work_and_run(&self) -> (Time, Time) {
+        (self.last_work, self.last_run)
+    }
+
+    /// The share of its dirty pages that a swap-out at `now` may write again. A sleep whose end is known must be long
+    /// enough to be worth the wear.
+    pub fn may_rewrite(&self, now: Time) -> Option<f32> {
+        let wake = self.wake_at().filter(|_| self.settings.policy == Policy::Predictive)?;
+        self.wear.allowance(self.cost.disk, now, wake - now)
+    }
+
+    /// A swap-out that ended at `at`, in whatever way, wrote this share of the dirty pages again.
+    pub fn rewrote(&mut self, at: Time, share: f32) {
+        self.wear.spend(self.cost.disk, at, share);
+    }
+
     /// The guest ran, for any reason, and blocked at `at`. Report the run's outside work first.
     pub fn blocked(&mut self, at: Time, timers: &Timers<'_>) {
         self.last_run = at;
         if self.deadlines.exact.is_some_and(|due| due <= at) {
             self.woke_at = at;
         }
-        self.deadlines = Deadlines::new(timers, self.last_work);
+        self.deadlines = Deadlines::new(timers, self.last_traffic);
     }
 
     /// The guest was swapped out.
     pub fn swapped_out(&mut self, swap: SwapOut) {
         self.resident = false;
         self.failures = 0;
+        self.wear.slept();
         self.cost.swapped_out(swap);
     }
 
@@ -135,11 +181,18 @@ impl Schedule {
     pub fn restored(&mut self, at: Time, took: Duration) {
         self.resident = true;
         self.woke_at = at;
+        self.wear.woke(self.cost.disk, at);
         self.cost.restored(took);
         self.conclude();
     }
 
-    /// A swap-out failed at `at`. One that was merely interrupted needs no report.
+    /// The guest was needed at `at`, when a swap-out had run for `took`. Each one in a row doubles the pause.
+    pub fn swap_interrupted(&mut self, at: Time, took: Duration) {
+        self.retry_at = at + took.saturating_mul(1 << self.failures.min(5)).min(32 * FIRST_RETRY);
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    /// A swap-out failed at `at`, or was not worth its writes.
     pub fn swap_failed(&mut self, at: Time, retry_after: Option<Duration>) {
         self.retry_at = at + retry_after.unwrap_or(FIRST_RETRY * (1 << self.failures.min(5))).max(FIRST_RETRY);
         self.failures = self.failures.saturating_add(1);
@@ -212,7 +265,7 @@ impl Schedule {
         let (timeout, imminent) = match self.settings.policy {
             Policy::Never => return None,
             Policy::Fixed { after } => (after, after.min(IMMINENT)),
-            Policy::Predictive => (self.timeout, IMMINENT),
+            Policy::Predictive => (self.timeout, self.cost.shortest_sleep()),
         };
         // Without this, a guest restored ahead of its timer could be swapped straight out again.
         let imminent = imminent.max(2 * self.cost.restore_lead());

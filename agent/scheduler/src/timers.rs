@@ -14,6 +14,32 @@ pub struct Ticker {
     pub next: Time,
     /// The time between ticks.
     pub period: Duration,
+    /// When it last ticked.
+    pub last: Time,
+    /// What it is known to be for.
+    pub purpose: Purpose,
+}
+
+/// What a timer is for, which decides when it may be late.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Anything. It is housekeeping if it is short and quiet.
+    Unknown,
+    /// To look again at what events also tell. It is housekeeping if it is quiet.
+    Recheck,
+    /// A library's own upkeep, which is always housekeeping.
+    Upkeep,
+}
+
+impl Ticker {
+    /// A ticker is quiet once it has ticked with no outside traffic following.
+    pub(crate) fn is_housekeeping(&self, last_traffic: Time) -> bool {
+        match self.purpose {
+            Purpose::Unknown => self.period <= LONGEST_THINNED_PERIOD && self.last > last_traffic,
+            Purpose::Recheck => self.last > last_traffic,
+            Purpose::Upkeep => true,
+        }
+    }
 }
 
 /// What a blocked guest waits for. A guest that does not tell its timers apart gives only `exact`.
@@ -31,16 +57,15 @@ pub(crate) struct Deadlines {
     /// The earliest timer that must be on time.
     pub exact: Option<Time>,
     /// The earliest ticker that may be thinned.
-    housekeeping: Option<Time>,
+    pub housekeeping: Option<Time>,
 }
 
 impl Deadlines {
-    /// A short ticker is housekeeping once it has ticked with no outside work following.
-    pub fn new(timers: &Timers<'_>, last_work: Time) -> Self {
+    pub fn new(timers: &Timers<'_>, last_traffic: Time) -> Self {
         let mut deadlines = Self { exact: timers.exact, housekeeping: None };
         for ticker in timers.tickers {
-            let quiet = ticker.period <= LONGEST_THINNED_PERIOD && ticker.next - ticker.period > last_work;
-            let kind = if quiet { &mut deadlines.housekeeping } else { &mut deadlines.exact };
+            let kind =
+                if ticker.is_housekeeping(last_traffic) { &mut deadlines.housekeeping } else { &mut deadlines.exact };
             *kind = earliest(*kind, Some(ticker.next));
         }
         deadlines

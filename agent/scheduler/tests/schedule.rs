@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hibernal_scheduler::{Disk, Policy, Schedule, Settings, SwapOut, Ticker, Time, Timers};
+use hibernal_scheduler::{Disk, Policy, Purpose, Schedule, Settings, SwapOut, Ticker, Time, Timers};
 
 const RESTORE: Duration = Duration::from_millis(1);
 
@@ -26,6 +26,9 @@ struct Guest {
     exact: Vec<Time>,
     tickers: Vec<Ticker>,
     swaps: u32,
+    /// The share of its pages that it changes between two swaps, and what it has written in all.
+    churn: f32,
+    written: f32,
     resident_for: Duration,
     /// The most that a one-shot timer, and a ticker, fired late.
     exact_lateness: Duration,
@@ -45,14 +48,20 @@ impl Guest {
             exact: Vec::new(),
             tickers: Vec::new(),
             swaps: 0,
+            churn: 0.0,
+            written: 0.0,
             resident_for: Duration::ZERO,
             exact_lateness: Duration::ZERO,
             ticker_lateness: Duration::ZERO,
         }
     }
 
-    fn with_ticker(mut self, period: u64) -> Self {
-        self.tickers.push(Ticker { next: at(period), period: ms(period) });
+    fn with_ticker(self, period: u64) -> Self {
+        self.with_ticker_for(Purpose::Unknown, period)
+    }
+
+    fn with_ticker_for(mut self, purpose: Purpose, period: u64) -> Self {
+        self.tickers.push(Ticker { next: at(period), period: ms(period), last: Time::ZERO, purpose });
         self.run();
         self
     }
@@ -73,7 +82,7 @@ impl Guest {
         for ticker in &mut self.tickers {
             self.ticker_lateness = self.ticker_lateness.max(now - ticker.next);
             while ticker.next <= now {
-                ticker.next = ticker.next + ticker.period;
+                (ticker.last, ticker.next) = (now, ticker.next + ticker.period);
             }
         }
         self.schedule.blocked(now, &Timers { exact: self.exact.iter().copied().min(), tickers: &self.tickers });
@@ -91,7 +100,11 @@ impl Guest {
                 self.restore();
             } else if due(plan.fire) {
                 self.run();
+            } else if due(plan.swap_out) && self.schedule.may_rewrite(next).is_some_and(|share| share < self.churn) {
+                self.schedule.swap_failed(next, None);
             } else if due(plan.swap_out) {
+                self.written += self.churn;
+                self.schedule.rewrote(next, self.churn);
                 self.schedule.swapped_out(SwapOut { took: ms(2), bytes: 300 << 10, written: 0 });
                 (self.resident, self.swaps) = (false, self.swaps + 1);
             } else {
@@ -118,7 +131,7 @@ impl Guest {
 
 #[test]
 fn a_schedule_is_small() {
-    assert!(size_of::<Schedule>() <= 320, "{}", size_of::<Schedule>());
+    assert!(size_of::<Schedule>() <= 352, "{}", size_of::<Schedule>());
 }
 
 #[test]
@@ -178,6 +191,76 @@ fn other_tickers_stay_exact() {
     let mut polling = Guest::new(fixed(100)).with_ticker(5_000);
     (1..100).for_each(|tick| _ = polling.work_at(tick * 5_000 + 3));
     assert!(polling.swaps > 50 && polling.ticker_lateness.is_zero(), "its ticks do outside work");
+}
+
+#[test]
+fn a_long_ticker_is_thinned_only_if_its_purpose_is_known() {
+    for (purpose, lateness) in [(Purpose::Unknown, 0), (Purpose::Recheck, 60), (Purpose::Upkeep, 60)] {
+        let mut guest = Guest::new(Settings::default()).with_ticker_for(purpose, 15_000);
+        guest.idle_until(at(600_000));
+        assert_eq!(guest.ticker_lateness.as_secs_f32().round() as u64, lateness, "{purpose:?}");
+    }
+}
+
+#[test]
+fn a_poll_keeps_its_ticker_exact_and_lets_idle_time_run_on() {
+    let mut guest = Guest::new(fixed(30_000)).with_ticker_for(Purpose::Recheck, 5_000);
+    for tick in 1..100 {
+        guest.idle_until(at(tick * 5_000 + 3));
+        guest.schedule.polled(guest.now);
+        guest.run();
+    }
+    assert!(guest.swaps > 90 && guest.ticker_lateness.is_zero());
+}
+
+#[test]
+fn a_sleep_until_a_timer_must_be_worth_what_it_writes() {
+    let hour = |disk, period: u64, churn| {
+        let mut guest = Guest { churn, ..Guest::on(disk, Settings::default()) };
+        guest.exact = (1..=3_600_000 / period + 1).map(|tick| at(tick * period)).collect();
+        guest.run();
+        guest.idle_until(at(3_600_000));
+        (guest.written, guest.resident_for.as_secs_f32() / 3600.0)
+    };
+    for disk in [Disk::Ssd, Disk::Hdd, Disk::Flash] {
+        let (written, _) = hour(disk, 2_000, 0.9);
+        assert!(written < 3.0, "{disk:?}: rewritten {written} times");
+        let (_, resident) = hour(disk, 2_000, 0.002);
+        assert!(resident < 0.1, "{disk:?}: small changes kept it resident for {resident}");
+        let (_, resident) = hour(disk, 600_000, 0.9);
+        assert!(resident < 0.01, "{disk:?}: a long sleep was refused, for {resident}");
+    }
+}
+
+#[test]
+fn work_from_outside_is_not_held_against_a_guest() {
+    let mut guest = Guest { churn: 1.0, ..Guest::on(Disk::Flash, Settings::default()) }.with_ticker(500);
+    for start in [100_000, 131_000, 187_000, 229_000] {
+        guest.work_at(start);
+        assert!(!guest.is_resident_at(start + 25_000), "{start}");
+    }
+}
+
+#[test]
+fn a_slow_swap_needs_a_longer_sleep() {
+    let mut schedule = Schedule::new(Settings::default(), Disk::Ssd, Time::ZERO);
+    schedule.swapped_out(SwapOut { took: ms(400), bytes: 48 << 20, written: 0 });
+    schedule.restored(at(60_000), ms(100));
+    let swaps = [2_000, 6_000].map(|sleep| {
+        schedule.blocked(at(60_000), &Timers { exact: Some(at(60_000 + sleep)), tickers: &[] });
+        schedule.plan(at(60_000)).swap_out.is_some()
+    });
+    assert_eq!(swaps, [false, true]);
+}
+
+#[test]
+fn interrupted_swaps_back_off_by_what_they_took() {
+    let mut schedule = Schedule::new(fixed(1), Disk::Ssd, Time::ZERO);
+    let waits = [2, 2, 2_000, 20_000].map(|took| {
+        schedule.swap_interrupted(at(10), ms(took));
+        schedule.plan(at(10)).swap_out.unwrap() - at(10)
+    });
+    assert_eq!(waits, [2, 4, 8_000, 32_000].map(ms));
 }
 
 #[test]

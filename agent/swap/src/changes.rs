@@ -33,12 +33,30 @@ pub(crate) struct Changes<'a> {
     diff_bytes: Vec<u8>,
     /// About how many written bytes are whole pages that are still of use.
     pub useful_bytes: u64,
+    /// How many of the pages have been written before.
+    known_pages: usize,
 }
 
 impl<'a> Changes<'a> {
     /// The changes from nothing.
     pub fn everything(image: &'a Image<'a>) -> Self {
-        Self { image, pages: vec![Change::Whole; image.set.len()], diff_bytes: Vec::new(), useful_bytes: 0 }
+        Self {
+            image,
+            pages: vec![Change::Whole; image.set.len()],
+            diff_bytes: Vec::new(),
+            useful_bytes: 0,
+            known_pages: 0,
+        }
+    }
+
+    /// The same pages, all to be written whole.
+    pub fn afresh(&self) -> Self {
+        Self { known_pages: self.known_pages, ..Self::everything(self.image) }
+    }
+
+    /// The most that the pages can take that have never been written.
+    pub fn new_bytes(&self) -> u64 {
+        ((self.pages.len() - self.known_pages) * (PAGE + frame::ENTRY_OVERHEAD)) as u64
     }
 
     /// The changes from a slot's `layers`, or `None` if those can no longer be read.
@@ -75,6 +93,7 @@ impl<'a> Changes<'a> {
     fn compare(&mut self, first: u64, old: &[u8]) -> usize {
         let first_rank = self.image.set.rank(first).expect("a replay gives only wanted pages");
         let mut useful = 0;
+        self.known_pages += old.len() / PAGE;
         for (rank, old) in (first_rank..).zip(old.chunks(PAGE)) {
             let (new, start) = (self.image.content[rank], self.diff_bytes.len());
             if old == new {

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 /// Space may come back at any moment, and asking is cheap.
 pub(crate) const SPACE_RETRY: Duration = Duration::from_secs(5);
+/// A share comes free slowly, but the next save may be smaller.
+const SHARE_RETRY: Duration = Duration::from_secs(60);
 
 /// Why a store did not open. Trouble with the disk is not among the reasons: saves report that.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +34,12 @@ pub enum SaveError {
         /// When more of it comes free.
         retry_after: Duration,
     },
+    /// The slot's account has had its share of the flash write budget.
+    #[error("it has written as much in the last day as is left of the flash write budget, which others need")]
+    Share,
+    /// The save would write more of what was written before than its [`Terms`](crate::Terms) allow.
+    #[error("it changes too much of its memory for so short a sleep")]
+    Wear,
     /// The store would outgrow its quota.
     #[error("the swap store would outgrow its quota of {quota} bytes; raise the quota")]
     Quota {
@@ -68,6 +76,7 @@ impl SaveError {
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
             Self::Budget { retry_after, .. } => Some(*retry_after),
+            Self::Share => Some(SHARE_RETRY),
             Self::Quota { .. } | Self::DiskFull { .. } => Some(SPACE_RETRY),
             _ => None,
         }

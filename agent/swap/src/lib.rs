@@ -17,6 +17,7 @@
 //! A slot's pages are a stack of *layers* on disk, and at most one *patch* in RAM on top of them.
 //! Both consist of *frames*: compressed whole pages, or differences from the layers below. The
 //! slot's *page map* in sled lists its pages and says where in the extent files its frames are.
+//! What an unfinished save wrote is a *draft*, which only the next save reads.
 //!
 //! ```text
 //! index/      sled: sealed page maps, and what the scheduler has learned
@@ -24,6 +25,7 @@
 //! budget      what was written to flash in the last day
 //! ```
 
+mod account;
 mod budget;
 mod changes;
 mod class;
@@ -45,10 +47,11 @@ mod slot;
 mod store;
 mod writer;
 
+pub use account::Account;
 pub use class::DiskClass;
 pub use config::Config;
 pub use error::{LoadError, OpenError, SaveError, TooLarge};
 pub use interrupt::Interrupt;
 pub use pages::{PAGE, Run};
-pub use slot::{Loaded, Saved, Slot};
+pub use slot::{Loaded, Saved, Slot, Terms};
 pub use store::{Stats, Store};

@@ -1,5 +1,8 @@
 //! One guest's saved pages.
 
+use std::time::Instant;
+
+use crate::account::Account;
 use crate::changes::Changes;
 use crate::config::KIB;
 use crate::disk::{Disk, Reservation};
@@ -30,6 +33,15 @@ pub struct Saved {
     pub in_ram: u64,
 }
 
+/// What a save is subject to.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    /// Calls it off.
+    pub interrupt: &'a Interrupt,
+    /// The most bytes that it may write for pages that were written before.
+    pub may_rewrite: u64,
+}
+
 /// What a load did. Sizes are bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Loaded {
@@ -46,8 +58,28 @@ pub struct Slot {
     map: Option<StoredMap>,
     spans: Vec<Vec<Span>>,
     patch: Option<Patch>,
+    draft: Option<Draft>,
+    account: Account,
+    /// The bytes written for pages that were written before, since they were last asked for.
+    rewritten: u64,
     /// Declared last, so that the writer thread outlives the fields that post to it.
     store: Store,
+}
+
+/// A layer that is being written. If its save does not finish, the next one goes on from it.
+#[derive(Default)]
+struct Draft {
+    /// How many of the map's layers it lies on.
+    base: usize,
+    /// A later attempt's frames come first, and so outrank an earlier one's.
+    layer: Layer,
+    spans: Vec<Span>,
+}
+
+impl Draft {
+    fn footprint(&self) -> u64 {
+        self.spans.iter().map(|span| span.place.footprint()).sum()
+    }
 }
 
 /// The changes since the last write, kept in RAM.
@@ -97,23 +129,36 @@ impl Drop for StoredMap {
 }
 
 impl Slot {
-    pub(crate) fn new(store: Store, id: u64) -> Self {
-        Self { id, map: None, spans: Vec::new(), patch: None, store }
+    pub(crate) fn new(store: Store, id: u64, account: Account) -> Self {
+        Self { id, map: None, spans: Vec::new(), patch: None, draft: None, account, rewritten: 0, store }
     }
 
     /// Saves all of the guest's dirty pages, given in ascending order. A page that was saved before
     /// and is absent now is forgotten. After an error, the slot still holds its previous save.
     pub fn save(&mut self, runs: &[Run<'_>], interrupt: &Interrupt) -> Result<Saved, SaveError> {
+        self.save_on(runs, Terms { interrupt, may_rewrite: u64::MAX })
+    }
+
+    /// Like [`save`](Self::save), with a limit on wear.
+    pub fn save_on(&mut self, runs: &[Run<'_>], terms: Terms<'_>) -> Result<Saved, SaveError> {
         let image = Image::new(runs)?;
-        interrupt.check()?;
+        terms.interrupt.check()?;
         let map = self.map.as_ref().and_then(|map| map.get(self.id).ok());
         let written = match map {
-            Some(map) if let Some(changes) = self.changes(&map.layers, &image, interrupt)? => {
-                self.update(&map, &image, &changes, interrupt)?
+            Some(map) if let Some(changes) = self.changes(&map.layers, &image, terms.interrupt)? => {
+                self.update(&map, &image, &changes, terms)?
             }
-            _ => self.write(&[], &image, &Changes::everything(&image), interrupt)?,
+            _ => match self.finish_draft(&[], &image, terms) {
+                Some(outcome) => outcome?,
+                None => self.write(&[], &image, &Changes::everything(&image), terms)?,
+            },
         };
         Ok(Saved { bytes: image.bytes(), written, in_ram: self.patch_size() })
+    }
+
+    /// What saves, finished or not, have written since the last call for pages that were written before.
+    pub fn take_rewritten(&mut self) -> u64 {
+        std::mem::take(&mut self.rewritten)
     }
 
     /// Hands each page of the last successful save to `out` once, as an address and consecutive
@@ -157,20 +202,21 @@ impl Slot {
     }
 
     /// Saves over intact earlier layers, in the cheapest way that works. Gives the bytes written.
-    fn update(&mut self, map: &Map, image: &Image, changes: &Changes, interrupt: &Interrupt) -> Result<u64, SaveError> {
+    fn update(&mut self, map: &Map, image: &Image, changes: &Changes, terms: Terms) -> Result<u64, SaveError> {
         let shared = self.store.shared.clone();
-        let patch = self.make_patch(map, image, changes, interrupt)?;
+        let patch = self.make_patch(map, image, changes, terms.interrupt)?;
         let stored: u64 = self.spans.iter().flatten().map(|span| span.place.footprint()).sum();
         let wasteful = stored.saturating_sub(changes.useful_bytes) > changes.useful_bytes.max(TOLERATED_WASTE);
         let shed = |patch: &Patch| shared.tuning.sheds_patches && patch.size > BLOCK && shared.shedding.has_credit();
 
         // The first write that succeeds ends the save. If none does, the patch may still stand in.
-        let mut outcome = None;
-        if wasteful {
-            outcome = Some(self.write(&[], image, &Changes::everything(image), interrupt));
+        let mut outcome = self.finish_draft(&map.layers, image, terms);
+        if outcome.is_none() && wasteful {
+            outcome = Some(self.write(&[], image, &changes.afresh(), terms));
         }
-        if outcome.as_ref().is_none_or(Result::is_err) && patch.as_ref().is_none_or(shed) {
-            outcome = Some(self.add_layer(map, image, changes, interrupt));
+        let was_refused = |outcome: &Result<_, _>| outcome.is_err() && !terms.interrupt.is_triggered();
+        if outcome.as_ref().is_none_or(was_refused) && patch.as_ref().is_none_or(shed) {
+            outcome = Some(self.add_layer(map, image, changes, terms));
         }
         match outcome {
             Some(Ok(written)) => {
@@ -216,55 +262,91 @@ impl Slot {
         self.patch.as_ref().map_or(0, |patch| patch.size)
     }
 
-    fn add_layer(
-        &mut self,
-        map: &Map,
-        image: &Image,
-        changes: &Changes,
-        interrupt: &Interrupt,
-    ) -> Result<u64, SaveError> {
+    fn add_layer(&mut self, map: &Map, image: &Image, changes: &Changes, terms: Terms) -> Result<u64, SaveError> {
         let kept = &map.layers[..map.layers_to_keep()];
         if kept.len() < map.layers.len()
-            && let Some(merged) = self.changes(kept, image, interrupt)?
+            && let Some(merged) = self.changes(kept, image, terms.interrupt)?
         {
-            return self.write(kept, image, &merged, interrupt);
+            return self.write(kept, image, &merged, terms);
         }
-        self.write(&map.layers, image, changes, interrupt)
+        self.write(&map.layers, image, changes, terms)
+    }
+
+    /// Writes what the draft on `layers` lacks. `None` if there is no draft that is of use.
+    fn finish_draft(&mut self, layers: &[Layer], image: &Image, terms: Terms) -> Option<Result<u64, SaveError>> {
+        let draft = self.draft.take().filter(|draft| draft.footprint() <= 2 * image.bytes())?;
+        let kept = layers.get(..draft.base)?;
+        match self.changes(&[kept, std::slice::from_ref(&draft.layer)].concat(), image, terms.interrupt).transpose()? {
+            Ok(changes) => Some(self.complete(draft, kept, image, &changes, terms)),
+            Err(error) => {
+                self.draft = Some(draft);
+                Some(Err(error))
+            }
+        }
     }
 
     /// Writes `changes` as a layer on top of `kept`, and lets go of everything else.
-    fn write(
+    fn write(&mut self, kept: &[Layer], image: &Image, changes: &Changes, terms: Terms) -> Result<u64, SaveError> {
+        self.complete(Draft { base: kept.len(), ..Draft::default() }, kept, image, changes, terms)
+    }
+
+    fn complete(
         &mut self,
+        mut draft: Draft,
         kept: &[Layer],
         image: &Image,
         changes: &Changes,
-        interrupt: &Interrupt,
+        terms: Terms,
     ) -> Result<u64, SaveError> {
-        let mut room = self.reserve(changes, interrupt)?;
-        let (mut layer, mut spans) = (Layer::new(), Vec::new());
-        let mut frames = changes.frames().peekable();
-        while frames.peek().is_some() {
-            let span = self.write_piece(&mut frames, &mut layer, interrupt)?;
-            room.used(span.place.footprint());
-            spans.push(span);
+        let (before, earlier_frames) = (draft.footprint(), draft.layer.len());
+        let outcome = self.extend(&mut draft, changes, terms);
+        draft.layer.rotate_left(earlier_frames);
+        let written = draft.footprint() - before;
+        self.account.spend(Instant::now(), written);
+        self.rewritten += written.saturating_sub(changes.new_bytes());
+        if let Err(error) = outcome {
+            // A draft must not hold space that the store is short of.
+            let lacks_space =
+                matches!(error, SaveError::Quota { .. } | SaveError::DiskFull { .. } | SaveError::Io { .. });
+            if !lacks_space && !draft.layer.is_empty() {
+                self.draft = Some(draft);
+            }
+            return Err(error);
         }
-        let written = spans.iter().map(|span| span.place.footprint()).sum();
 
+        let Draft { layer, mut spans, .. } = draft;
         let map = Map { pages: image.set.to_list(), layers: [kept, &[layer]].concat() };
         self.map = Some(StoredMap::insert(&self.store, self.id, &map));
         self.spans.truncate(kept.len());
         spans.shrink_to_fit();
         self.spans.push(spans);
-        self.patch = None;
+        (self.patch, self.draft) = (None, None);
         Ok(written)
     }
 
+    fn extend(&self, draft: &mut Draft, changes: &Changes, terms: Terms) -> Result<(), SaveError> {
+        let mut room = self.reserve(changes, terms)?;
+        let mut frames = changes.frames().peekable();
+        while frames.peek().is_some() {
+            let span = self.write_piece(&mut frames, &mut draft.layer, terms.interrupt)?;
+            room.used(span.place.footprint());
+            draft.spans.push(span);
+        }
+        Ok(())
+    }
+
     /// Refuses a write that could not finish, before it uses up budget for nothing.
-    fn reserve(&self, changes: &Changes, interrupt: &Interrupt) -> Result<Reservation, SaveError> {
+    fn reserve(&self, changes: &Changes, Terms { interrupt, may_rewrite }: Terms) -> Result<Reservation, SaveError> {
         let write_size = self.store.shared.tuning.write_size as u64;
         let reserve = |bytes: u64| {
+            if bytes.saturating_sub(changes.new_bytes()) > may_rewrite {
+                return Err(SaveError::Wear);
+            }
             let padded = bytes + bytes.div_ceil(write_size) * BLOCK;
-            self.store.writer().run(interrupt, move |disk| disk.reserve(padded))?
+            let room = self.store.writer().run(interrupt, move |disk| disk.reserve(padded))??;
+            let is_fair =
+                self.store.stats().budget_left.is_none_or(|left| self.account.spent(Instant::now()) + padded <= left);
+            if is_fair { Ok(room) } else { Err(SaveError::Share) }
         };
         reserve(changes.worst_case()).or_else(|_| {
             let sizes = changes.frames().map(|frame| interrupt.check().map(|()| (frame.len() + TAG) as u64));

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::account::Account;
 use crate::class::{self, DiskClass};
 use crate::config::{Config, MIB, Tuning};
 use crate::disk::Disk;
@@ -95,7 +96,12 @@ impl Store {
 
     /// An empty slot, for one guest instance.
     pub fn slot(&self) -> Slot {
-        Slot::new(self.clone(), self.shared.next_slot.fetch_add(1, Ordering::Relaxed))
+        self.slot_for(Account::default())
+    }
+
+    /// An empty slot whose writes count against `account`, which lasts across an operator's instances.
+    pub fn slot_for(&self, account: Account) -> Slot {
+        Slot::new(self.clone(), self.shared.next_slot.fetch_add(1, Ordering::Relaxed), account)
     }
 
     /// Keeps a little state across restarts, unsealed: at most 1,020 bytes of key and value.

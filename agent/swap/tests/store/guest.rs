@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use hibernal_swap::{Config, DiskClass, Interrupt, LoadError, PAGE, Run, SaveError, Saved, Slot, Store};
+use hibernal_swap::{Config, DiskClass, Interrupt, LoadError, PAGE, Run, SaveError, Saved, Slot, Store, Terms};
 use tempfile::TempDir;
 
 pub const KIB: u64 = 1024;
@@ -122,8 +122,12 @@ impl Guest {
     }
 
     pub fn save_with(&mut self, interrupt: &Interrupt) -> Result<Saved, SaveError> {
+        self.save_on(Terms { interrupt, may_rewrite: u64::MAX })
+    }
+
+    pub fn save_on(&mut self, terms: Terms) -> Result<Saved, SaveError> {
         let runs: Vec<_> = self.pages.iter().map(|(&address, bytes)| Run { address, bytes }).collect();
-        let saved = self.slot.save(&runs, interrupt)?;
+        let saved = self.slot.save_on(&runs, terms)?;
         self.saved = self.pages.clone();
         Ok(saved)
     }

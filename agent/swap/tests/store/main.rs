@@ -6,3 +6,4 @@ mod guest;
 mod learned;
 mod limits;
 mod saving;
+mod wear;
