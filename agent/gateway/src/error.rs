@@ -22,6 +22,14 @@ pub enum Error {
         /// The server's answer.
         cause: String,
     },
+    /// The operator no longer holds a Lease by which it leads.
+    #[error("it lost its leader election's Lease {lease}: {cause}")]
+    LeaseLost {
+        /// The Lease's name.
+        lease: String,
+        /// What became of it.
+        cause: String,
+    },
     /// The API server is down, overloaded or out of reach. Trying again may help.
     #[error("cannot reach the API server at {server}: {cause}")]
     Unreachable {

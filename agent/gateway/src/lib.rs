@@ -6,6 +6,7 @@
 //! - A request carries that ServiceAccount's token and no other credential, or it is not sent.
 //! - An idle connection or watch owns no buffer, and writes nothing to a sleeping guest until it has to.
 
+mod election;
 mod error;
 mod fence;
 mod guest;
@@ -42,6 +43,13 @@ pub struct Identity {
     pub service_account: String,
 }
 
+impl Identity {
+    /// What RBAC calls it.
+    pub fn user_name(&self) -> String {
+        format!("system:serviceaccount:{}:{}", self.namespace, self.service_account)
+    }
+}
+
 impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.namespace.escape_debug(), self.service_account.escape_debug())
@@ -53,7 +61,9 @@ impl fmt::Display for Identity {
 pub enum Activity {
     /// A request, its answer or a watch event: idle time starts again.
     Work,
-    /// A bookmark, or the end or renewal of a watch: idle time runs on.
+    /// A request for a Lease or a review: idle time runs on, but the timer behind it must stay exact.
+    Poll,
+    /// A bookmark, the end or renewal of a watch, or a leader's renewal: idle time runs on.
     Upkeep,
 }
 
@@ -87,6 +97,31 @@ impl Gateway {
     /// Holds bookmarks back while `asleep`, and hands over each watch's newest once it is not.
     pub fn set_asleep(&self, asleep: bool) {
         self.session.set_asleep(asleep);
+    }
+
+    /// While `hold`, a sleeping guest's watch outlasts its timeout until the guest wakes for something else.
+    pub fn hold_timeouts(&self, hold: bool) {
+        self.session.hold_timeouts(hold);
+    }
+
+    /// Renews the Leases by which the guest leads whenever it does not, until one is lost. Cancel-safe.
+    pub async fn keep_leases(&self) -> Error {
+        self.session.elections.keep(&self.session).await
+    }
+
+    /// Whether another candidate may have taken such a Lease. The guest must not run until [`Self::lease_confirmed`].
+    pub fn lease_has_lapsed(&self) -> bool {
+        self.session.elections.has_lapsed()
+    }
+
+    /// Waits until no Lease has lapsed.
+    pub async fn lease_confirmed(&self) {
+        self.session.elections.confirmed().await;
+    }
+
+    /// The latest request or event that was not upkeep, in words.
+    pub fn last_traffic(&self) -> String {
+        self.session.noted()
     }
 
     /// When the guest's first request was ready to be sent.

@@ -4,8 +4,9 @@
 
 use std::{io, sync::Arc};
 
+use bytes::Bytes;
 use futures::FutureExt;
-use http::Request;
+use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 
 use crate::{
@@ -21,7 +22,8 @@ use crate::{
 
 /// What is left to do once a request has been read.
 enum Task {
-    Relay(Answer),
+    Relay(Answer, Activity),
+    Reply(Response<Bytes>, Activity),
     Watch(Query),
 }
 
@@ -30,7 +32,8 @@ pub(crate) async fn connection(session: Arc<Session>, mut guest: Guest) {
         let Some((manner, work)) = Box::pin(receive(&session, &mut guest)).await else { return };
         let reply = Reply::new(&mut guest, &session, manner);
         let answering = match *work {
-            Task::Relay(answer) => relay(reply, answer, Activity::Work).boxed(),
+            Task::Relay(answer, activity) => relay(reply, answer, activity).boxed(),
+            Task::Reply(response, activity) => send_whole(reply, response, activity).boxed(),
             Task::Watch(query) => watch::serve(reply, &session, query).boxed(),
         };
         if answering.await.is_err() {
@@ -46,7 +49,7 @@ pub(crate) async fn connection(session: Arc<Session>, mut guest: Guest) {
 async fn receive(session: &Session, guest: &mut Guest) -> Option<(Manner, Box<Task>)> {
     let (manner, task) = match intake::receive(guest, |request| handle(session, request)).await {
         Ok(handled) => handled,
-        Err(Rejection::Malformed(status)) => (Manner::default(), Task::Relay(Err(status))),
+        Err(Rejection::Malformed(status)) => (Manner::default(), Task::Relay(Err(status), Activity::Work)),
         Err(Rejection::Gone) => return None,
     };
     Some((manner, Box::new(task)))
@@ -54,9 +57,9 @@ async fn receive(session: &Session, guest: &mut Guest) -> Option<(Manner, Box<Ta
 
 async fn handle(session: &Session, request: Request<Incoming>) -> (Manner, Task) {
     let (parts, body) = request.into_parts();
-    let (mut manner, head, mut body) = (Manner::of(&parts), Head::new(&parts), Upload::new(body));
+    let (mut manner, head, mut body) = (Manner::of(&parts), Head::new(&parts, session.identity()), Upload::new(body));
     drop(parts);
-    let task = route(session, head, &mut body).await.unwrap_or_else(|status| Task::Relay(Err(status)));
+    let task = route(session, head, &mut body).await.unwrap_or_else(|status| Task::Relay(Err(status), Activity::Work));
     // After an unread body there is no telling where the next request starts.
     manner.keep_alive &= body.is_read();
     (manner, task)
@@ -65,12 +68,36 @@ async fn handle(session: &Session, request: Request<Incoming>) -> (Manner, Task)
 async fn route(session: &Session, head: Result<Head, Status>, body: &mut Upload) -> Result<Task, Status> {
     let head = head?;
     let query = Query::of(&head)?;
-    session.report(query.as_ref().map_or(Activity::Work, Query::activity));
+    let activity = match &query {
+        Some(query) => query.activity(),
+        None if head.is_election => session.elections.activity(&head),
+        None => head.activity(),
+    };
+    if activity != Activity::Upkeep {
+        session.note(head.method.as_str(), head.path());
+    }
+    session.report(activity);
     body.read_start().await?;
     Ok(match query {
         Some(query) => Task::Watch(query),
-        None => Task::Relay(session.send(&head, body).await),
+        None if head.is_election => match Box::pin(session.elections.relay(session, &head, body)).await {
+            Ok(response) => Task::Reply(response, activity),
+            Err(status) => Task::Relay(Err(status), activity),
+        },
+        None if !head.is_read_only() && session.elections.has_lapsed() => {
+            return Err(Status::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the leader's Lease could not be renewed in time",
+            ));
+        }
+        None => Task::Relay(session.send(&head, body).await, activity),
     })
+}
+
+async fn send_whole(mut reply: Reply<'_>, response: Response<Bytes>, activity: Activity) -> io::Result<()> {
+    reply.queue_head(response.status(), response.headers())?;
+    reply.queue(response.body(), activity).await?;
+    reply.finish(activity).await
 }
 
 /// Passes an answer on as it arrives, and no faster than the guest reads.

@@ -1,18 +1,27 @@
 //! What one operator's connections share, and the one place where a request gains its credential.
 
-use std::{sync::OnceLock, time::Instant};
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Instant,
+};
 
 use h2::Reason;
 use http::{HeaderValue, Request, Response, StatusCode, header};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
-    Activity, Error, Identity, Timing, Upstream, fence::Pass, pool::Download, request::Head, status::Status,
-    token::Tokens, turns::Turns, upload::Upload,
+    Activity, Error, Identity, Timing, Upstream, election::Elections, fence::Pass, pool::Download, request::Head,
+    status::Status, token::Tokens, turns::Turns, upload::Upload,
 };
 
 /// How often a request is repeated on another connection before the guest is told.
 const MAX_REPEATS: u32 = 3;
+/// How much of a path is kept for people to read.
+const NOTED_BYTES: usize = 200;
 
 type OnActivity = Box<dyn Fn(Activity) + Send + Sync>;
 /// The API server's answer, or why there is none.
@@ -25,7 +34,12 @@ pub(crate) struct Session {
     turns: Turns,
     first_request: OnceLock<Instant>,
     on_activity: OnActivity,
-    asleep: watch::Sender<bool>,
+    /// `None` while the guest is asleep.
+    awake_since: watch::Sender<Option<tokio::time::Instant>>,
+    holds_timeouts: AtomicBool,
+    /// The latest traffic that was not upkeep.
+    noted: Mutex<String>,
+    pub(crate) elections: Elections,
 }
 
 enum Failure {
@@ -40,8 +54,32 @@ impl Session {
     pub(crate) async fn open(upstream: Upstream, identity: Identity, on_activity: OnActivity) -> Result<Self, Error> {
         let pass = upstream.pass();
         let tokens = Tokens::open(&upstream, identity).await?;
-        let (turns, first_request) = (Turns::new(), OnceLock::new());
-        Ok(Self { upstream, pass, tokens, turns, first_request, on_activity, asleep: watch::Sender::new(false) })
+        Ok(Self {
+            upstream,
+            pass,
+            tokens,
+            turns: Turns::new(),
+            first_request: OnceLock::new(),
+            on_activity,
+            awake_since: watch::Sender::new(Some(tokio::time::Instant::now())),
+            holds_timeouts: AtomicBool::new(false),
+            noted: Mutex::default(),
+            elections: Elections::default(),
+        })
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.tokens.identity
+    }
+
+    pub(crate) fn note(&self, what: &str, path: &str) {
+        let mut noted = self.noted.lock();
+        noted.clear();
+        noted.extend([what, " ", &path[..path.floor_char_boundary(NOTED_BYTES)]]);
+    }
+
+    pub(crate) fn noted(&self) -> String {
+        self.noted.lock().clone()
     }
 
     pub(crate) fn report(&self, activity: Activity) {
@@ -49,12 +87,27 @@ impl Session {
     }
 
     pub(crate) fn set_asleep(&self, asleep: bool) {
-        self.asleep.send_replace(asleep);
+        self.awake_since.send_replace((!asleep).then(tokio::time::Instant::now));
+        if asleep {
+            self.elections.forget_abandoned();
+        }
+    }
+
+    pub(crate) fn awake_since(&self) -> Option<tokio::time::Instant> {
+        *self.awake_since.borrow()
+    }
+
+    pub(crate) fn hold_timeouts(&self, hold: bool) {
+        self.holds_timeouts.store(hold, Relaxed);
+    }
+
+    pub(crate) fn holds_timeouts(&self) -> bool {
+        self.holds_timeouts.load(Relaxed)
     }
 
     pub(crate) async fn awake(&self) {
         // The sender is in `self`, so this cannot fail.
-        let _ = self.asleep.subscribe().wait_for(|asleep| !asleep).await;
+        let _ = self.awake_since.subscribe().wait_for(Option::is_some).await;
     }
 
     pub(crate) fn fault(&self) -> watch::Receiver<Option<Error>> {

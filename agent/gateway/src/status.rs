@@ -25,6 +25,7 @@ impl Status {
         match self.code.as_u16() {
             400 => "BadRequest",
             401 => "Unauthorized",
+            403 => "Forbidden",
             405 => "MethodNotAllowed",
             410 => "Expired",
             413 | 431 => "RequestEntityTooLarge",

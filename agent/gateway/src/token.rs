@@ -22,7 +22,7 @@ const SPACING: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Tokens {
-    identity: Identity,
+    pub(crate) identity: Identity,
     latest: Mutex<Attempt>,
     fault: watch::Sender<Option<Error>>,
 }

@@ -31,6 +31,21 @@ impl Upload {
         Self { declared_length, rest: (!body.is_end_stream()).then_some(body), ..Self::default() }
     }
 
+    /// A body of the gateway's own.
+    pub(crate) fn whole(bytes: Bytes) -> Self {
+        Self { received: bytes.len() as u64, start: bytes, ..Self::default() }
+    }
+
+    /// Replaces a body that is kept whole by what `edit` makes of it, if anything.
+    pub(crate) fn edit(&mut self, edit: impl FnOnce(&[u8]) -> Option<Vec<u8>>) {
+        if self.is_read()
+            && self.can_restart()
+            && let Some(edited) = edit(&self.start)
+        {
+            *self = Self::whole(edited.into());
+        }
+    }
+
     /// Reads as much as is kept.
     pub(crate) async fn read_start(&mut self) -> Result<(), Status> {
         check_size(self.declared_length.unwrap_or(0))?;

@@ -32,6 +32,15 @@ static RESOLVERS: Semaphore = Semaphore::const_new(4);
 /// A task that serves a guest.
 pub type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
+/// What the cluster says about a name.
+#[derive(Debug, PartialEq)]
+pub enum InCluster {
+    /// It is a Service's. With no addresses, it does not exist.
+    Addresses(Vec<IpAddr>),
+    /// The system's resolver is to be asked for this name.
+    Outside(String),
+}
+
 /// What a guest's network needs from whoever runs the guest.
 pub trait Owner: Send + Sync + 'static {
     /// Runs `task` until it or the guest ends.
@@ -40,6 +49,8 @@ pub trait Owner: Send + Sync + 'static {
     fn work(&self);
     /// The guest asked for `destination`, which is printable.
     fn denied(&self, destination: &str, denial: &Denial);
+    /// Looks for `name`, which the policy allows to be resolved, among the cluster's Services.
+    fn find_service<'a>(&'a self, name: &'a str) -> Pin<Box<dyn Future<Output = io::Result<InCluster>> + Send + 'a>>;
     /// The certificate authorities that the guest trusts, in PEM.
     fn authorities(&self) -> io::Result<Vec<u8>>;
 }
@@ -118,13 +129,22 @@ impl Egress {
         self.owner.work();
         let ask = async {
             let _turn = self.resolving.acquire().await;
-            let (resolver, query) = (RESOLVERS.acquire().await, (name.to_owned(), 0));
-            tokio::task::spawn_blocking(move || (query.to_socket_addrs(), resolver).0).await?
+            let name = match self.owner.find_service(name).await? {
+                InCluster::Addresses(found) => return Ok(found),
+                InCluster::Outside(name) => name,
+            };
+            let (resolver, query) = (RESOLVERS.acquire().await, (name, 0));
+            let found = tokio::task::spawn_blocking(move || (query.to_socket_addrs(), resolver).0).await;
+            let found =
+                found.map_err(io::Error::from)?.map_err(|error| Fault(NetError::UnknownName, error.to_string()))?;
+            Ok::<_, Fault>(found.map(|found| found.ip()).collect())
         };
         let found = timeout(LOOKUP_TIMEOUT, ask).await;
-        let found = found.map_err(|_| Fault(NetError::TimedOut, "no name server answered".into()))?;
-        let found = found.map_err(|error| Fault(NetError::UnknownName, error.to_string()))?;
-        Ok(found.take(MAX_ADDRESSES).map(|found| found.ip().to_canonical()).collect())
+        let found = found.map_err(|_| Fault(NetError::TimedOut, "no name server answered".into()))??;
+        if found.is_empty() {
+            return Err(Fault(NetError::UnknownName, "no Service has that name and an address".into()));
+        }
+        Ok(found.iter().take(MAX_ADDRESSES).map(IpAddr::to_canonical).collect())
     }
 
     /// The allowed addresses of `host`, each with its allowed ports.

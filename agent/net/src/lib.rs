@@ -20,11 +20,11 @@ use rustls::crypto::CryptoProvider;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use egress::{Egress, Fault};
-pub use egress::{Owner, Task};
+pub use egress::{InCluster, Owner, Task};
 use listener::Backlog;
 pub use listener::Listener;
 pub use relay::{relay, tuned};
-pub use rules::{Denial, Policy, Rule};
+pub use rules::{CLUSTER_DOMAIN, Denial, Policy, Rule};
 pub use stream::{BUFFER_BYTES, Stream};
 
 /// Where every guest finds its own gateway. It is a loopback address so that proxy settings pass it by.

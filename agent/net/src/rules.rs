@@ -7,6 +7,9 @@ use ipnet::IpNet;
 
 use crate::destination::{refusal, unwrapped};
 
+/// What follows `.svc` in a Service's full name.
+pub const CLUSTER_DOMAIN: &str = ".cluster.local";
+
 #[derive(Clone, Debug, PartialEq)]
 enum Target {
     Name(Box<str>),
@@ -39,7 +42,15 @@ impl Rule {
         Some(Self { target: Target::Range(range), ports: ports.into() })
     }
 
+    /// A Service's name is the same with and without the cluster's domain.
     fn names(&self, name: &str) -> bool {
+        match name.strip_suffix(CLUSTER_DOMAIN).unwrap_or(name) {
+            short if short.ends_with(".svc") => self.spells(short) || self.spells(&format!("{short}{CLUSTER_DOMAIN}")),
+            _ => self.spells(name),
+        }
+    }
+
+    fn spells(&self, name: &str) -> bool {
         match &self.target {
             Target::Name(own) => **own == *name,
             Target::Below(suffix) => name.ends_with(&**suffix),
@@ -208,6 +219,15 @@ mod tests {
         }
         for text in ["", "example.com", "10.0.0.0/33", "10.0.0/8"] {
             assert_eq!(Rule::range(text, &[1]), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_rule_for_a_service_allows_both_of_its_full_names() {
+        for rule in ["db.shop.svc", "db.shop.svc.cluster.local", "*.shop.svc", "*.cluster.local"] {
+            let allows = |name| policy(&[rule], &[]).may_resolve(name, Some(443));
+            assert!(allows("db.shop.svc") && allows("db.shop.svc.cluster.local"), "{rule}");
+            assert!(!allows("db.shop.svc.example.com"), "{rule}");
         }
     }
 }

@@ -3,9 +3,10 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 
-use hibernal_net::{DIALER, Denial, NetError, Network, Owner, Policy, Rule, Stream, Task};
+use hibernal_net::{DIALER, Denial, InCluster, NetError, Network, Owner, Policy, Rule, Stream, Task};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket};
@@ -25,6 +26,10 @@ impl Owner for Denials {
 
     fn denied(&self, destination: &str, denial: &Denial) {
         self.0.lock().push((destination.into(), denial.clone()));
+    }
+
+    fn find_service<'a>(&'a self, name: &'a str) -> Pin<Box<dyn Future<Output = io::Result<InCluster>> + Send + 'a>> {
+        Box::pin(async { Ok(InCluster::Outside(name.into())) })
     }
 
     fn authorities(&self) -> io::Result<Vec<u8>> {

@@ -91,6 +91,10 @@ impl<'a> Feed<'a> {
         &self.query
     }
 
+    pub(super) fn outlast_deadline(&mut self) {
+        self.query.deadline = None;
+    }
+
     /// Cancel-safe.
     pub(super) async fn next(&mut self) -> Item {
         loop {

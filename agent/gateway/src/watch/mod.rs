@@ -7,7 +7,7 @@ mod event;
 mod feed;
 mod frames;
 mod position;
-mod protobuf;
+pub(crate) mod protobuf;
 mod query;
 mod retry;
 #[cfg(test)]
@@ -64,11 +64,20 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
     });
     // The newest bookmark, unless the guest has had it or a later event.
     let mut bookmark: Option<Box<[u8]>> = None;
+    let mut is_overdue = false;
     loop {
         let item = tokio::select! {
             biased;
             error = reply.abandoned() => return Err(error),
-            () = &mut deadline => break,
+            () = &mut deadline, if !is_overdue => {
+                if !session.holds_timeouts() {
+                    break;
+                }
+                is_overdue = true;
+                feed.outlast_deadline();
+                continue;
+            }
+            () = session.awake(), if is_overdue => break,
             () = session.awake(), if bookmark.is_some() => None,
             item = feed.next() => Some(item),
         };
@@ -81,6 +90,7 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
             }
             Some(Item::Event(frame)) => {
                 bookmark = None;
+                session.note("an event of", feed.query().path());
                 (frame, Work)
             }
             Some(Item::End) => break,

@@ -27,6 +27,16 @@ pub(super) fn fields(frame: &[u8]) -> Option<Fields<'_>> {
     Some(Fields { kind, version, code })
 }
 
+/// A request's object with the version `new`, if it has the version `old`.
+pub(crate) fn replace_version(body: &[u8], old: &str, new: &str) -> Option<Vec<u8>> {
+    let unknown = body.strip_prefix(MAGIC)?;
+    let object = field(unknown, 2, DELIMITED)?;
+    field(field(object, 1, DELIMITED)?, 6, DELIMITED).filter(|version| *version == old.as_bytes())?;
+    // A message that is given twice is merged, and the later version wins.
+    let object = [object, &delimited(1, &delimited(6, new.as_bytes()))].concat();
+    Some([MAGIC, &delimited(1, field(unknown, 1, DELIMITED)?), &delimited(2, &object)].concat())
+}
+
 /// The bytes of a message's first field with this number and wire type.
 fn field(mut message: &[u8], number: u64, wire_type: u64) -> Option<&[u8]> {
     loop {

@@ -64,6 +64,10 @@ impl Query {
         if matches!(self.start, Position::At(_)) { Activity::Upkeep } else { Activity::Work }
     }
 
+    pub(super) fn path(&self) -> &str {
+        self.head.path()
+    }
+
     pub(super) fn first_leg(&self, timing: &Timing, bookmarks: bool) -> Head {
         self.leg(timing, bookmarks, None)
     }
@@ -86,7 +90,7 @@ impl Query {
             .extend_pairs(bookmarks.then_some(("allowWatchBookmarks", "true")))
             .extend_pairs(version.map(|version| ("resourceVersion", version)))
             .finish();
-        Head { method: Method::GET, target: format!("{path}?{query}"), headers: self.head.headers.clone() }
+        Head { target: format!("{path}?{query}"), ..self.head.clone() }
     }
 }
 

@@ -153,7 +153,7 @@ fn only_ordered_events_give_a_version_to_resume_from() {
 }
 
 fn query(target: &str) -> Result<Option<Query>, Status> {
-    Query::of(&Head { method: Method::GET, target: target.into(), headers: Box::default() })
+    Query::of(&Head { method: Method::GET, target: target.into(), headers: Box::default(), is_election: false })
 }
 
 #[test]
