@@ -87,6 +87,12 @@ pub struct InstanceStatus {
     /// The time until the next known or predicted wake. Relative, because a device's clock may be wrong.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next_wake_millis: Option<u64>,
+    /// The timer that it will next run for, with the function that set it if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_timer: Option<String>,
+    /// Its latest request, event or connection that was not housekeeping.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_traffic: Option<String>,
     /// Guest memory in RAM.
     pub resident_bytes: u64,
     /// Guest memory on disk.

@@ -48,10 +48,18 @@ pub struct ListenPort {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub service_port: Option<u16>,
-    /// The port's name in the Service. Defaults to `tcp-` and the Service's port.
+    /// The port's name in the Service. In the host's Service it defaults to `tcp-` and the Service's port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub name: Option<String>,
+    /// A Service of your own that has this port, in place of the one that the host makes. It must have no selector,
+    /// and the annotation `hibernal.dev/operator` with the operator's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub service: Option<String>,
+    /// Every connection is a scrape, and so does not count as work. `GET /metrics` is known for one without this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub metrics: bool,
     /// The host speaks TLS to callers, with a certificate that it renews and gives to webhook configurations.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub tls: bool,

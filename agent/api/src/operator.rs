@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{EnvVar, LocalObjectReference};
+use k8s_openapi::api::core::v1::{EnvFromSource, EnvVar, LocalObjectReference};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Amount, NetworkSpec, Span, UnitError, WasmOperatorStatus};
+use crate::{Amount, NetworkSpec, Probe, Span, UnitError, Volume, VolumeMount, WasmOperatorStatus};
 
 /// The memory limit of an operator that states none.
 pub const DEFAULT_MEMORY_LIMIT: u64 = 256 << 20;
@@ -48,19 +48,25 @@ pub struct WasmOperatorSpec {
     /// Environment variables, as in a Pod.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<EnvVar>,
-    /// ConfigMaps and Secrets that `volumeMounts` can name.
+    /// ConfigMaps and Secrets whose keys become environment variables, as in a Pod.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub env_from: Vec<EnvFromSource>,
+    /// What `volumeMounts` can name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<Volume>,
-    /// Where the operator sees each volume, as read-only files.
+    /// Where the operator sees each volume.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volume_mounts: Vec<VolumeMount>,
     /// Where the operator may connect to, and which of its ports are exposed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<Box<NetworkSpec>>,
+    /// What must pass for the operator to be Ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub readiness_probe: Option<Box<Probe>>,
     /// Labels that a node must have to run the operator, as in a Pod.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub node_selector: BTreeMap<String, String>,
-    /// Memory, CPU and scratch limits.
+    /// Memory, CPU and scratch space.
     #[serde(default)]
     pub resources: Resources,
     /// Who gives way when memory is short.
@@ -98,42 +104,29 @@ pub struct ModuleSource {
     pub pull_secrets: Vec<LocalObjectReference>,
 }
 
-/// A ConfigMap or a Secret, under a name that a mount can refer to.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Volume {
-    /// The name that `volumeMounts` uses.
-    pub name: String,
-    /// The ConfigMap whose keys become files.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub config_map: Option<k8s_openapi::api::core::v1::ConfigMapVolumeSource>,
-    /// The Secret whose keys become files.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub secret: Option<k8s_openapi::api::core::v1::SecretVolumeSource>,
-}
-
-/// The place of a volume in the operator's file system.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct VolumeMount {
-    /// The name of an entry in `volumes`.
-    pub name: String,
-    /// An absolute path: the volume's folder or, with `subPath`, that one file.
-    pub mount_path: String,
-    /// Mounts only this path of the volume.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub sub_path: Option<String>,
-    /// Accepted as in a Pod. Mounts are always read-only.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub read_only: Option<bool>,
-}
-
 /// What an operator may use.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Resources {
     /// Upper bounds.
     #[serde(default)]
     pub limits: Limits,
+    /// What the operator expects to use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requests: Option<Box<Requests>>,
+}
+
+/// What an operator expects to use. Nothing is set aside for it while it sleeps.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Requests {
+    /// The memory that is made free for its start. The limit defaults to at least this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Amount>,
+    /// For the operator to read with `resourceFieldRef`. CPU is shared by priority.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<Amount>,
+    /// The quota of its writable folders defaults to at least this.
+    #[serde(default, rename = "ephemeral-storage", skip_serializing_if = "Option::is_none")]
+    pub ephemeral_storage: Option<Amount>,
 }
 
 /// Upper bounds on memory, CPU and scratch files.
@@ -145,22 +138,12 @@ pub struct Limits {
     /// The share of one core, such as `500m`. By default, any idle CPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Amount>,
-    /// The most that the files in `/tmp` may hold. They are kept in memory. Defaults to `16Mi`.
+    /// The most that the files in `/tmp` and each `emptyDir` may hold together. They are kept in memory. Defaults to `16Mi`.
     #[serde(default, rename = "ephemeral-storage", skip_serializing_if = "Option::is_none")]
     pub ephemeral_storage: Option<Amount>,
 }
 
 impl Limits {
-    /// The memory limit in bytes.
-    pub fn memory_bytes(&self) -> Result<u64, UnitError> {
-        self.memory.as_ref().map_or(Ok(DEFAULT_MEMORY_LIMIT), |amount| Ok(amount.value()?.ceil() as u64))
-    }
-
-    /// The quota of the scratch folder in bytes.
-    pub fn scratch_bytes(&self) -> Result<u64, UnitError> {
-        self.ephemeral_storage.as_ref().map_or(Ok(DEFAULT_SCRATCH_LIMIT), |amount| Ok(amount.value()?.ceil() as u64))
-    }
-
     /// The CPU limit in cores, if there is one.
     pub fn cpu_cores(&self) -> Result<Option<f64>, UnitError> {
         self.cpu.as_ref().map(Amount::value).transpose()

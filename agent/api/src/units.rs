@@ -29,6 +29,15 @@ pub struct Amount(pub serde_json::Value);
 impl Amount {
     /// The value in bytes or cores, which is above zero.
     pub fn value(&self) -> Result<f64, UnitError> {
+        self.value_or_zero().ok().filter(|value| *value > 0.0).ok_or_else(|| UnitError::Amount(self.text()))
+    }
+
+    fn text(&self) -> String {
+        self.0.as_str().map_or_else(|| self.0.to_string(), str::to_owned)
+    }
+
+    /// The value in bytes or cores, which may be zero.
+    pub fn value_or_zero(&self) -> Result<f64, UnitError> {
         const SUFFIXES: [(&str, f64); 15] = [
             ("Ki", (1u64 << 10) as f64),
             ("Mi", (1u64 << 20) as f64),
@@ -46,13 +55,13 @@ impl Amount {
             ("P", 1e15),
             ("E", 1e18),
         ];
-        let text = self.0.as_str().map_or_else(|| self.0.to_string(), str::to_owned);
+        let text = self.text();
         let (number, scale) = SUFFIXES
             .iter()
             .find_map(|(suffix, scale)| Some((text.strip_suffix(suffix)?, *scale)))
             .unwrap_or((&text, 1.0));
         match number.parse::<f64>().map(|number| number * scale) {
-            Ok(value) if value.is_finite() && value > 0.0 => Ok(value),
+            Ok(value) if value.is_finite() && value >= 0.0 => Ok(value),
             _ => Err(UnitError::Amount(text)),
         }
     }

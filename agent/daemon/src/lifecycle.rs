@@ -160,7 +160,8 @@ impl Supervisor {
             match instance.health() {
                 Health::Troubled(failure) => self.report(Readiness::Failed(failure)),
                 Health::Well if proven => self.report(Readiness::Ready),
-                Health::Well | Health::Starting => {}
+                Health::Unready(cause) if proven => self.report(Readiness::Waiting(cause)),
+                Health::Well | Health::Unready(_) | Health::Starting => {}
             }
         };
 

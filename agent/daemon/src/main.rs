@@ -25,6 +25,7 @@ mod running;
 mod serve;
 mod source;
 mod systemd;
+mod traffic;
 mod trim;
 mod update;
 

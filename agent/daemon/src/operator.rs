@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use hibernal_api::manage::InstanceStatus;
 use hibernal_api::{RESTARTED_AT, WasmOperator, WasmOperatorSpec, WasmOperatorStatus};
+use hibernal_gateway::Identity;
 use hibernal_scheduler::Time;
+use hibernal_swap::Account;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
@@ -36,7 +38,7 @@ pub enum Phase {
 pub struct Desired {
     pub generation: Option<i64>,
     pub spec: WasmOperatorSpec,
-    /// Kept only if the environment refers to them.
+    /// Kept only if the environment or a volume may refer to them.
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub restarted_at: Option<String>,
@@ -45,7 +47,8 @@ pub struct Desired {
 impl Desired {
     pub fn of(resource: WasmOperator) -> Self {
         let WasmOperator { metadata, spec, .. } = resource;
-        let referred = spec.env.iter().any(|var| var.value_from.as_ref().is_some_and(|from| from.field_ref.is_some()));
+        let referred = spec.env.iter().any(|var| var.value_from.as_ref().is_some_and(|from| from.field_ref.is_some()))
+            || spec.volumes.iter().any(|volume| volume.downward_api.is_some() || volume.projected.is_some());
         Self {
             generation: metadata.generation,
             restarted_at: metadata.annotations.as_ref().and_then(|all| all.get(RESTARTED_AT).cloned()),
@@ -57,7 +60,8 @@ impl Desired {
 
     /// Whether this asks for anything that `other` did not.
     pub fn differs_from(&self, other: &Self) -> bool {
-        (self.generation, &self.restarted_at) != (other.generation, &other.restarted_at)
+        (self.generation, &self.restarted_at, &self.labels, &self.annotations)
+            != (other.generation, &other.restarted_at, &other.labels, &other.annotations)
     }
 
     /// Whether a guest that was started for `other` can go on. Its tuning and its selector change in place.
@@ -93,6 +97,8 @@ pub struct Operator {
     pub running: Mutex<Option<Arc<Running>>>,
     pub report: Mutex<Report>,
     pub counters: Counters,
+    /// What its guests have spent of the flash write budget.
+    pub account: Account,
     pub log: Log,
 }
 
@@ -114,12 +120,18 @@ impl Operator {
             phase: Mutex::new(Phase::Starting),
             running: Mutex::default(),
             counters: Counters::default(),
+            account: Account::default(),
         }
     }
 
     /// `namespace/name`.
     pub fn key(&self) -> &str {
         self.log.label()
+    }
+
+    /// Whom it acts as under `desired`.
+    pub fn identity(&self, desired: &Desired) -> Identity {
+        Identity { namespace: self.namespace.clone(), service_account: desired.spec.service_account().into() }
     }
 
     pub fn as_wanter(&self) -> Wanter<'_> {

@@ -2,62 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use hibernal_api::Amount;
-use k8s_openapi::api::core::v1::{EnvVarSource, ResourceFieldSelector};
+use k8s_openapi::api::core::v1::{EnvFromSource, EnvVarSource};
 
+use super::fields::Fields;
+use super::in_cluster::KUBECONFIG;
 use super::objects::{Kind, Objects, Reference};
-use super::volumes::KUBECONFIG;
 use crate::failure::Failure;
-use crate::operator::{Desired, Operator};
 
 /// The most bytes of arguments and environment, as on Linux.
 const MAX_BYTES: usize = 2 << 20;
 
-/// What `fieldRef` and `resourceFieldRef` can name.
-pub struct Fields<'a> {
-    pub operator: &'a Operator,
-    pub desired: &'a Desired,
-    pub node: &'a str,
-    pub memory_limit: u64,
-    pub cpu: Option<f64>,
-}
-
-impl Fields<'_> {
-    fn field(&self, path: &str) -> Result<String, String> {
-        let entry = |prefix, map: &BTreeMap<String, String>| {
-            let key = path.strip_prefix(prefix)?.strip_prefix("['")?.strip_suffix("']")?;
-            Some(map.get(key).cloned().unwrap_or_default())
-        };
-        match path {
-            "metadata.name" => Ok(self.operator.name.clone()),
-            "metadata.namespace" => Ok(self.operator.namespace.clone()),
-            "metadata.uid" => Ok(self.operator.uid.clone()),
-            "spec.nodeName" => Ok(self.node.into()),
-            "spec.serviceAccountName" => Ok(self.desired.spec.service_account().into()),
-            _ => entry("metadata.labels", &self.desired.labels)
-                .or_else(|| entry("metadata.annotations", &self.desired.annotations))
-                .ok_or_else(|| format!("an operator has no field {path:?}")),
-        }
-    }
-
-    fn resource(&self, selector: &ResourceFieldSelector) -> Result<String, String> {
-        let amount = match selector.resource.as_str() {
-            "limits.memory" => self.memory_limit as f64,
-            // A guest has one thread, so one core is all that it can use.
-            "limits.cpu" => self.cpu.unwrap_or(1.0),
-            "limits.ephemeral-storage" => self.desired.spec.resources.limits.scratch_bytes().unwrap_or_default() as f64,
-            other => return Err(format!("an operator has no resource {other:?}; use a limit, such as limits.memory")),
-        };
-        let divisor = selector.divisor.as_ref().map(|divisor| divisor.0.as_str()).filter(|divisor| *divisor != "0");
-        let divisor = Amount::from(divisor.unwrap_or("1")).value().map_err(|error| error.to_string())?;
-        // Rounded up, but not by the error of floating point.
-        Ok(((amount / divisor - 1e-6).ceil() as u64).to_string())
-    }
-}
-
-/// The arguments, starting with the operator's name, and the environment, in which `given` is the host's to set.
+/// The arguments, starting with the operator's name, and the environment. The spec can change `defaults`, but `given`
+/// is the host's to set.
 pub async fn resolve(
-    fields: &Fields<'_>,
+    fields: &Fields,
+    defaults: impl IntoIterator<Item = (String, String)>,
     given: Option<(String, String)>,
     objects: &mut Objects<'_>,
 ) -> Result<(Vec<String>, Vec<(String, String)>), Failure> {
@@ -69,7 +28,21 @@ pub async fn resolve(
         if text.contains('\0') { Err(Failure::invalid_spec(format!("{what} contains a NUL byte"))) } else { Ok(text) }
     };
 
-    let mut env = BTreeMap::new();
+    let mut env = BTreeMap::from_iter(defaults);
+    for source in &fields.desired.spec.env_from {
+        let (object, prefix) = (whole_object(source)?, source.prefix.as_deref().unwrap_or_default());
+        if prefix.contains('=') {
+            return Err(Failure::invalid_spec(format!("the prefix {prefix:?} in spec.envFrom has an '='")));
+        }
+        for (key, bytes) in objects.data(object).await?.into_iter().flatten() {
+            let value = match text(object, key, bytes) {
+                // As in a Pod, a ConfigMap's binary data is passed over.
+                Err(_) if object.kind == Kind::ConfigMap => continue,
+                value => value?,
+            };
+            env.insert(admit("spec.envFrom", format!("{prefix}{key}"))?, admit("spec.envFrom", value)?);
+        }
+    }
     for var in &fields.desired.spec.env {
         let what = format!("the variable {:?}", var.name);
         if var.name.is_empty() || var.name.contains(['=', '\0']) {
@@ -97,7 +70,7 @@ pub async fn resolve(
 async fn look_up(
     what: &str,
     source: &EnvVarSource,
-    fields: &Fields<'_>,
+    fields: &Fields,
     objects: &mut Objects<'_>,
 ) -> Result<Option<String>, Failure> {
     let invalid = |cause: String| Failure::invalid_spec(format!("{what}: {cause}"));
@@ -113,9 +86,20 @@ async fn look_up(
         (None, None, None, Some(resource)) => return fields.resource(resource).map(Some).map_err(invalid),
         _ => return Err(invalid("give one of configMapKeyRef, secretKeyRef, fieldRef and resourceFieldRef".into())),
     };
-    let Some(bytes) = objects.value(object, key).await? else { return Ok(None) };
-    let text = String::from_utf8(bytes.into());
-    text.map(Some).map_err(|_| invalid(format!("the key {key:?} of {object} is not UTF-8; mount it as a file")))
+    objects.value(object, key).await?.map(|bytes| text(object, key, &bytes)).transpose()
+}
+
+fn whole_object(source: &EnvFromSource) -> Result<Reference<'_>, Failure> {
+    match (&source.config_map_ref, &source.secret_ref) {
+        (Some(from), None) => Ok(Reference { kind: Kind::ConfigMap, name: &from.name, optional: from.optional }),
+        (None, Some(from)) => Ok(Reference { kind: Kind::Secret, name: &from.name, optional: from.optional }),
+        _ => Err(Failure::invalid_spec("each entry of spec.envFrom needs one of configMapRef and secretRef")),
+    }
+}
+
+fn text(object: Reference<'_>, key: &str, bytes: &[u8]) -> Result<String, Failure> {
+    let not_text = |_| Failure::invalid_spec(format!("the key {key:?} of {object} is not UTF-8; mount it as a file"));
+    String::from_utf8(bytes.into()).map_err(not_text)
 }
 
 /// Replaces `$(NAME)` where the name is known, and `$$` by `$`. It stops early once the result is over the limit.

@@ -10,7 +10,7 @@ use kube::{Api, Client};
 
 use crate::failure::Failure;
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Refuses what is not an object's name, before it can become part of a request's path.
 pub fn check_name(field: &str, name: &str) -> Result<(), Failure> {

@@ -2,34 +2,24 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hibernal_net::{Entrance, NetError, Stream, relay, tuned};
-use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite};
+use hibernal_net::tuned;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
-use super::Work;
 use super::certificate::Certificates;
+use super::inlet::Inlet;
 use super::plan::{Exposure, Plan, Port};
 use super::service::{self, Publisher};
 use crate::failure::Failure;
 use crate::host::Host;
 use crate::operator::{Desired, Operator};
 
-/// The most connections into one operator. It leaves the guest half of its sockets.
-const MAX_CONNECTIONS: usize = hibernal_net::MAX_SOCKETS / 2;
-/// How long a connection may be silent.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
-/// How long a connection waits for a guest that is not listening yet, and how often it looks.
-const START_UP: Duration = Duration::from_secs(10);
-const START_UP_POLL: Duration = Duration::from_millis(50);
 const API_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(10);
@@ -37,11 +27,9 @@ const LAST_RETRY: Duration = Duration::from_secs(10);
 pub struct Door {
     operator: Arc<Operator>,
     exposure: Exposure,
-    /// The present guest.
-    guest: Mutex<(Entrance, Option<Work>)>,
-    places: Semaphore,
-    certificates: Certificates,
-    /// How the last try to publish the Service ended.
+    pub inlet: Inlet,
+    pub certificates: Certificates,
+    /// How the last try to publish the Services ended.
     published: watch::Sender<Option<Result<(), Failure>>>,
     closing: CancellationToken,
     closed: CancellationToken,
@@ -65,8 +53,7 @@ impl Door {
                     let door = Arc::new(Self {
                         operator: operator.clone(),
                         exposure,
-                        guest: Mutex::default(),
-                        places: Semaphore::new(MAX_CONNECTIONS),
+                        inlet: Inlet::new(operator.clone(), host.clock),
                         certificates: Certificates::default(),
                         published: watch::Sender::new(None),
                         closing: CancellationToken::new(),
@@ -84,11 +71,6 @@ impl Door {
         outcome.unwrap_or_else(|| Err(Failure::new("ListenFailed", "its ports were closed again"))).map(|()| door)
     }
 
-    /// Sends new connections to a guest.
-    pub fn lead_to(&self, entrance: Entrance, work: Work) {
-        *self.guest.lock() = (entrance, Some(work));
-    }
-
     fn serves(&self, operator: &Arc<Operator>, exposure: &Exposure) -> bool {
         Arc::ptr_eq(&self.operator, operator) && self.exposure == *exposure && !self.closing.is_cancelled()
     }
@@ -103,30 +85,37 @@ impl Door {
             previous.closing.cancel();
             previous.closed.cancelled().await;
         }
-        let publisher = Publisher { setup: &host.setup, operator: &self.operator, exposure: &self.exposure };
+        let publisher = |service| Publisher { setup: &host.setup, operator: &self.operator, service };
+        let publishers: Vec<_> = self.exposure.services.iter().map(publisher).collect();
         let mut desired = self.operator.desired.subscribe();
         tokio::select! {
             biased;
             () = self.closing.cancelled() => {}
             _ = desired.wait_for(|desired| !desired.as_ref().is_some_and(|desired| self.is_wanted(desired))) => {}
-            () = self.keep(&host, &publisher) => {}
+            () = self.keep(&host, &publishers) => {}
         }
         self.closing.cancel();
-        if !matches!(timeout(API_TIMEOUT, Box::pin(publisher.withdraw())).await, Ok(Ok(()))) {
-            tracing::warn!("{}: cannot withdraw its Service {}", self.operator.key(), self.exposure.service);
+        for publisher in &publishers {
+            if !matches!(timeout(API_TIMEOUT, Box::pin(publisher.withdraw())).await, Ok(Ok(()))) {
+                tracing::warn!("{}: cannot withdraw its Service {}", self.operator.key(), publisher.service.name);
+            }
         }
         host.networks.doors.lock().retain(|_, door| !Arc::ptr_eq(door, &self));
         self.closed.cancel();
     }
 
-    /// Keeps the Service and the certificates right, for ever.
-    async fn keep(self: &Arc<Self>, host: &Host, publisher: &Publisher<'_>) {
+    /// Keeps the Services and the certificates right, for ever.
+    async fn keep(self: &Arc<Self>, host: &Host, publishers: &[Publisher<'_>]) {
         let args = &host.networks.args;
         let service = async {
-            let (mut bound, mut retry) = (None, FIRST_RETRY);
+            let (mut bound, mut retry) = (Vec::from_iter(publishers.iter().map(|_| None)), FIRST_RETRY);
             loop {
-                let outcome = timeout(API_TIMEOUT, Box::pin(self.publish(args.listen_addr, publisher, &mut bound)));
-                let outcome = outcome.await.unwrap_or_else(|late| Err(publisher.failed(late)));
+                let mut outcome = Ok(());
+                for (publisher, bound) in publishers.iter().zip(&mut bound) {
+                    let published =
+                        timeout(API_TIMEOUT, Box::pin(self.publish(args.listen_addr, publisher, bound))).await;
+                    outcome = outcome.and(published.unwrap_or_else(|late| Err(publisher.failed(late))));
+                }
                 if let (Err(failure), Some(Ok(()))) = (&outcome, &*self.published.borrow()) {
                     tracing::warn!("{}: {}", self.operator.key(), failure.message);
                 }
@@ -139,8 +128,8 @@ impl Door {
         let certificates = async {
             // A Service of that name that is someone else's must not be given this operator's certificate.
             let _ = self.published.subscribe().wait_for(|outcome| *outcome == Some(Ok(()))).await;
-            if self.exposure.ports.iter().any(|port| port.tls) {
-                Box::pin(self.certificates.keep(publisher, args)).await;
+            if self.exposure.ports().any(|port| self.exposure.is_certified(port)) {
+                Box::pin(self.certificates.keep(&host.setup.client, &self.operator, &self.exposure, args)).await;
             }
         };
         tokio::join!(service, certificates);
@@ -156,16 +145,21 @@ impl Door {
         let address = service::address(publisher.setup, address).await?;
         let bound = match bound.take_if(|bound| bound.address == address) {
             Some(same) => bound.insert(same),
-            None => bound.insert(self.bind(address, &found).await?),
+            None => bound.insert(self.bind(address, &publisher.service.ports, &found).await?),
         };
         publisher.write(&found, address, &bound.ports).await
     }
 
     /// Takes the ports that the Service already leads to, if they are free.
-    async fn bind(self: &Arc<Self>, address: IpAddr, found: &service::Found) -> Result<Bound, Failure> {
+    async fn bind(
+        self: &Arc<Self>,
+        address: IpAddr,
+        wanted: &[Port],
+        found: &service::Found,
+    ) -> Result<Bound, Failure> {
         let failed = |error| Failure::new("ListenFailed", format!("cannot listen on {address}: {error}"));
         let (mut ports, mut accepting) = (Vec::new(), JoinSet::new());
-        for port in &self.exposure.ports {
+        for port in wanted {
             let listener = match TcpListener::bind(SocketAddr::new(address, found.host_port(port).unwrap_or(0))).await {
                 Ok(listener) => listener,
                 Err(_) => TcpListener::bind(SocketAddr::new(address, 0)).await.map_err(failed)?,
@@ -181,7 +175,7 @@ impl Door {
     fn admit(
         self: Arc<Self>,
         socket: TcpStream,
-        &Port { inner, tls, .. }: &Port,
+        &Port { inner, tls, metrics, .. }: &Port,
     ) -> impl Future<Output = Option<impl Future<Output = ()> + use<>>> + use<> {
         let socket = tuned(socket);
         async move {
@@ -189,28 +183,7 @@ impl Door {
                 true => Either::Left(Box::new(self.certificates.acceptor().await.accept(socket).await.ok()?)),
                 false => Either::Right(socket),
             };
-            Some(self.carry(socket, inner))
-        }
-    }
-
-    async fn carry(self: Arc<Self>, socket: impl AsyncRead + AsyncWrite, port: u16) {
-        if let Ok(_place) = self.places.try_acquire()
-            && let Ok(Some((stream, work))) = timeout(START_UP, self.enter(port)).await
-        {
-            work();
-            relay(stream, socket, Some(IDLE_TIMEOUT), &*work).await;
-        } else {
-            self.operator.counters.refused_connections.fetch_add(1, Relaxed);
-        }
-    }
-
-    async fn enter(&self, port: u16) -> Option<(Stream, Work)> {
-        loop {
-            let (entrance, work) = self.guest.lock().clone();
-            match entrance.connect(port) {
-                Err(NetError::Refused) => sleep(START_UP_POLL).await,
-                entered => return entered.ok().zip(work),
-            }
+            Some(async move { self.inlet.carry(socket, inner, metrics).await })
         }
     }
 }

@@ -6,16 +6,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::TryStreamExt;
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::ResourceExt;
 use kube::api::{Api, ApiResource, DynamicObject, Patch, PatchParams};
 use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::service::Publisher;
+use super::plan::Exposure;
+use crate::operator::Operator;
 
-/// Definitions are many and large, so only those with this label are read.
-const DEFINITION_LABEL: &str = "hibernal.dev/inject-ca=true";
 /// The pause after a failure, or after writing the same object again. It doubles while those keep coming, so that
 /// a quarrel with another injector cannot wear out the datastore.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -25,29 +24,33 @@ const LAST_RETRY: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Never returns.
-pub async fn keep(publisher: &Publisher<'_>, bundle: &str) {
-    let injector = Injector { publisher, bundle: BASE64_STANDARD.encode(bundle).into() };
+pub async fn keep(client: &Client, operator: &Operator, exposure: &Exposure, bundle: &str) {
+    let injector = Injector { client, operator, exposure, bundle: BASE64_STANDARD.encode(bundle).into() };
+    // Definitions are many and large, so only those with this label are read.
+    let label = format!("{}=true", hibernal_api::INJECT_CA);
     tokio::join!(
         injector.keep(ApiResource::erase::<ValidatingWebhookConfiguration>(&()), ""),
         injector.keep(ApiResource::erase::<MutatingWebhookConfiguration>(&()), ""),
-        injector.keep(ApiResource::erase::<CustomResourceDefinition>(&()), DEFINITION_LABEL),
+        injector.keep(ApiResource::erase::<CustomResourceDefinition>(&()), &label),
     );
 }
 
 struct Injector<'a> {
-    publisher: &'a Publisher<'a>,
+    client: &'a Client,
+    operator: &'a Operator,
+    exposure: &'a Exposure,
     bundle: Value,
 }
 
 impl Injector<'_> {
     async fn keep(&self, resource: ApiResource, labels: &str) {
-        let api = Api::all_with(self.publisher.setup.client.clone(), &resource);
+        let api = Api::all_with(self.client.clone(), &resource);
         let (mut retry, mut complaint) = (FIRST_PAUSE, String::new());
         loop {
             let Err(error) = Box::pin(self.follow(&api, labels)).await else { continue };
             if error.to_string() != complaint {
                 complaint = error.to_string();
-                let (key, plural) = (self.publisher.operator.key(), &resource.plural);
+                let (key, plural) = (self.operator.key(), &resource.plural);
                 tracing::warn!("{key}: cannot give its certificate to {plural}: {complaint}");
             }
             sleep(retry).await;
@@ -94,12 +97,12 @@ impl Injector<'_> {
     }
 
     fn inject(&self, hook: &mut Value) -> bool {
-        let Publisher { operator, exposure, .. } = self.publisher;
+        let Self { operator, exposure, .. } = self;
         let Some(config) = hook.get_mut("clientConfig") else { return false };
         let service = &config["service"];
+        let mut ports = exposure.services.iter().filter(|own| service["name"] == own.name).flat_map(|own| &own.ports);
         let is_stale = service["namespace"] == operator.namespace
-            && service["name"] == exposure.service
-            && exposure.ports.iter().any(|port| port.tls && service["port"] == port.outer)
+            && ports.any(|port| exposure.is_certified(port) && service["port"] == port.outer)
             && config["caBundle"] != self.bundle;
         if is_stale {
             config["caBundle"] = self.bundle.clone();

@@ -3,7 +3,10 @@
 mod certificate;
 mod door;
 mod injection;
+mod inlet;
+mod names;
 mod plan;
+mod scrape;
 mod service;
 mod warden;
 
@@ -15,13 +18,19 @@ use std::time::Duration;
 use ipnet::IpNet;
 use parking_lot::Mutex;
 
+use crate::failure::Failure;
+use crate::host::Host;
 use crate::options::{Options, duration};
+pub use certificate::CertificateFiles;
 pub use door::Door;
+pub use inlet::ask;
 pub use plan::Plan;
 pub use warden::Warden;
 
-/// Tells the scheduler that a guest has outside work.
-pub type Work = Arc<dyn Fn() + Send + Sync>;
+/// The address at which this node opens operators' ports.
+pub async fn node_address(host: &Host) -> Result<IpAddr, Failure> {
+    service::address(&host.setup, host.networks.args.listen_addr).await
+}
 
 /// The flags of operators' exposed ports.
 #[derive(Clone, clap::Args)]

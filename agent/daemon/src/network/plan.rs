@@ -18,13 +18,35 @@ pub struct Port {
     /// Of the Service.
     pub outer: u16,
     pub tls: bool,
+    pub metrics: bool,
 }
 
 /// A Service, which has at least one port.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Exposure {
-    pub service: String,
+pub struct Service {
+    pub name: String,
+    /// The user makes it, and the host only its EndpointSlice.
+    pub is_given: bool,
     pub ports: Vec<Port>,
+}
+
+/// The Services that lead to an operator. There is at least one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Exposure {
+    pub services: Vec<Service>,
+    /// The guest speaks TLS itself, with the host's certificate.
+    pub mounts_certificate: bool,
+}
+
+impl Exposure {
+    /// Whether callers of `port` are shown the host's certificate.
+    pub fn is_certified(&self, port: &Port) -> bool {
+        port.tls || self.mounts_certificate
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.services.iter().flat_map(|service| &service.ports)
+    }
 }
 
 #[derive(Default)]
@@ -47,23 +69,31 @@ impl Plan {
             return Ok(Self { rules, exposure: None });
         }
 
-        let mut ports = Vec::new();
+        let mut services = Vec::<Service>::new();
         for (index, given) in network.listen.iter().enumerate() {
-            ports.push(port(given, &ports).map_err(|cause| invalid("listen", index, cause))?);
+            let is_given = given.service.is_some();
+            let name = given.service.as_deref().or(network.service_name.as_deref()).unwrap_or(name);
+            if !is_label(name) || !(is_given || name.starts_with(|first: char| first.is_ascii_lowercase())) {
+                let field = if is_given { format!("listen[{index}].service") } else { "serviceName".into() };
+                return Err(Failure::invalid_spec(format!(
+                    "{name:?} cannot name a Service; set spec.network.{field} to at most 63 lower-case letters, \
+                     digits and '-', starting with a letter"
+                )));
+            }
+            let at = services.iter().position(|service| service.name == name).unwrap_or_else(|| {
+                services.push(Service { name: name.into(), is_given, ports: Vec::new() });
+                services.len() - 1
+            });
+            let port = port(given, &services[at]).map_err(|cause| invalid("listen", index, cause))?;
+            services[at].ports.push(port);
         }
-        let service = network.service_name.as_deref().unwrap_or(name);
-        if !is_label(service) || !service.starts_with(|first: char| first.is_ascii_lowercase()) {
-            return Err(Failure::invalid_spec(format!(
-                "{service:?} cannot name a Service; set spec.network.serviceName to at most 63 lower-case letters, \
-                 digits and '-', starting with a letter"
-            )));
-        }
-        Ok(Self { rules, exposure: Some(Exposure { service: service.into(), ports }) })
+        let mounts_certificate = spec.volumes.iter().any(|volume| volume.serving_certificate.is_some());
+        Ok(Self { rules, exposure: Some(Exposure { services, mounts_certificate }) })
     }
 
     /// The environment variable that the Go helper reads.
     pub fn variable(&self) -> Option<(String, String)> {
-        let ports = self.exposure.as_ref()?.ports.iter();
+        let ports = self.exposure.as_ref()?.ports();
         let ports: Vec<_> = ports.map(|port| format!("{}{}", port.inner, if port.tls { "/tls" } else { "" })).collect();
         Some((LISTEN_VARIABLE.into(), ports.join(",")))
     }
@@ -84,16 +114,22 @@ fn rule(EgressRule { host, cidr, ports }: &EgressRule) -> Result<Rule, String> {
     }
 }
 
-fn port(given: &ListenPort, earlier: &[Port]) -> Result<Port, String> {
+fn port(given: &ListenPort, service: &Service) -> Result<Port, String> {
+    if service.is_given != given.service.is_some() {
+        return Err(format!("the Service {:?} cannot be both yours and the one that the host makes", service.name));
+    }
     let outer = given.service_port.unwrap_or(given.port);
-    let name = given.name.clone().unwrap_or_else(|| format!("tcp-{outer}"));
-    if !is_label(&name) {
+    let name =
+        given.name.clone().unwrap_or_else(|| if service.is_given { String::new() } else { format!("tcp-{outer}") });
+    if !(is_label(&name) || service.is_given && name.is_empty()) {
         return Err(format!("{name:?} is not a name of lower-case letters, digits and '-'"));
     }
-    if earlier.iter().any(|other| other.inner == given.port || other.outer == outer || other.name == name) {
+    let repeats =
+        |other: &Port| other.outer == outer || other.name == name || (other.inner == given.port && !service.is_given);
+    if service.ports.iter().any(repeats) {
         return Err("an earlier entry has the same port, servicePort or name".into());
     }
-    Ok(Port { name, inner: given.port, outer, tls: given.tls })
+    Ok(Port { name, inner: given.port, outer, tls: given.tls, metrics: given.metrics })
 }
 
 #[cfg(test)]
@@ -111,8 +147,17 @@ mod tests {
         let plan = plan("app", json!({"listen": [{"port": 8080}, {"port": 9443, "servicePort": 443, "tls": true}]}));
         let plan = plan.unwrap();
         assert_eq!(plan.variable().unwrap().1, "8080,9443/tls");
-        let Exposure { service, ports } = plan.exposure.unwrap();
+        let Service { name: service, ports, .. } = plan.exposure.unwrap().services.remove(0);
         assert_eq!((&*service, &*ports[0].name, ports[0].outer, &*ports[1].name), ("app", "tcp-8080", 8080, "tcp-443"));
+    }
+
+    #[test]
+    fn ports_are_grouped_by_the_services_that_they_name() {
+        let listen = json!([{"port": 1, "service": "a"}, {"port": 1}, {"port": 2, "service": "a", "name": "b"}]);
+        let services = plan("app", json!({"listen": listen})).unwrap().exposure.unwrap().services;
+        let shape: Vec<_> =
+            services.iter().map(|it| (&*it.name, it.is_given, &*it.ports[0].name, it.ports.len())).collect();
+        assert_eq!(shape, [("a", true, "", 2), ("app", false, "tcp-1", 1)]);
     }
 
     #[test]
@@ -124,6 +169,11 @@ mod tests {
             ("a", json!({"egress": [{"cidr": "10.0.0.0/40", "ports": [1]}]}), "is not a range"),
             ("a", json!({"listen": [{"port": 1}, {"port": 2, "servicePort": 1}]}), "listen[1]: an earlier"),
             ("a", json!({"listen": [{"port": 1, "name": "Web"}]}), "listen[0]: \"Web\""),
+            (
+                "a",
+                json!({"listen": [{"port": 1}, {"port": 2, "service": "a"}]}),
+                "listen[1]: the Service \"a\" cannot be both",
+            ),
             ("a.b", json!({"listen": [{"port": 1}]}), "set spec.network.serviceName"),
             ("a", json!({"listen": [{"port": 1}], "serviceName": "../x"}), "cannot name a Service"),
         ] {

@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::net::IpAddr;
 
-use hibernal_api::WasmOperator;
+use hibernal_api::{SERVED_BY, WasmOperator};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -12,7 +12,7 @@ use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::plan::{Exposure, Plan, Port};
+use super::plan::{self, Plan, Port};
 use crate::failure::Failure;
 use crate::host::Setup;
 use crate::operator::Operator;
@@ -45,6 +45,10 @@ pub async fn address(setup: &Setup, chosen: Option<IpAddr>) -> Result<IpAddr, Fa
         .ok_or_else(|| failed(&"a Service cannot lead to loopback or link-local; give hibernald another --listen-addr"))
 }
 
+fn unless_foreign<K>(found: Result<Option<K>, Failure>) -> Result<Option<K>, Failure> {
+    found.or_else(|failure| if failure.reason == "ServiceConflict" { Ok(None) } else { Err(failure) })
+}
+
 /// The objects as they are.
 pub struct Found {
     service: Option<Service>,
@@ -54,19 +58,19 @@ pub struct Found {
 impl Found {
     pub fn host_port(&self, port: &Port) -> Option<u16> {
         let mut ports = self.slice.as_ref()?.ports.iter().flatten();
-        ports.find(|found| found.name.as_ref() == Some(&port.name))?.port?.try_into().ok()
+        ports.find(|found| found.name.as_deref().unwrap_or_default() == port.name)?.port?.try_into().ok()
     }
 }
 
 pub struct Publisher<'a> {
     pub setup: &'a Setup,
     pub operator: &'a Operator,
-    pub exposure: &'a Exposure,
+    pub service: &'a plan::Service,
 }
 
 impl Publisher<'_> {
     pub fn failed(&self, cause: impl Display) -> Failure {
-        Failure::new("ApiError", format!("cannot keep the Service {:?}: {cause}", self.exposure.service))
+        Failure::new("ApiError", format!("cannot keep the Service {:?}: {cause}", self.service.name))
     }
 
     fn api<K: Kind>(&self) -> Api<K> {
@@ -75,7 +79,7 @@ impl Publisher<'_> {
 
     /// Reads the object. One that belongs to no operator of this name is never touched.
     async fn get<K: Kind>(&self) -> Result<Option<K>, Failure> {
-        let name = &self.exposure.service;
+        let name = &self.service.name;
         let Some(found) = self.api::<K>().get_opt(name).await.map_err(|error| self.failed(error))? else {
             return Ok(None);
         };
@@ -88,17 +92,33 @@ impl Publisher<'_> {
     }
 
     pub async fn read(&self) -> Result<Found, Failure> {
-        Ok(Found { service: self.get().await?, slice: self.get().await? })
+        let service = if self.service.is_given { self.check_given().await.map(|()| None) } else { self.get().await };
+        Ok(Found { service: service?, slice: self.get().await? })
+    }
+
+    /// A user's Service must itself say which operator serves it, so that none can take another's callers.
+    async fn check_given(&self) -> Result<(), Failure> {
+        let (name, operator) = (&self.service.name, &self.operator.name);
+        match self.api::<Service>().get_opt(name).await.map_err(|error| self.failed(error))? {
+            Some(found) if found.annotations().get(SERVED_BY) == Some(operator) => Ok(()),
+            Some(_) => Err(Failure::new(
+                "ServiceConflict",
+                format!("the Service {name:?} lacks the annotation {SERVED_BY}: {operator}"),
+            )),
+            None => Err(Failure::new("ServiceMissing", format!("the Service {name:?} does not exist"))),
+        }
     }
 
     /// Points the Service's ports, in order, at `host_ports`.
     pub async fn write(&self, found: &Found, address: IpAddr, host_ports: &[u16]) -> Result<(), Failure> {
         let ports = |numbers: &mut dyn Iterator<Item = u16>| -> Value {
-            let named = self.exposure.ports.iter().zip(numbers);
+            let named = self.service.ports.iter().zip(numbers);
             named.map(|(port, number)| json!({"name": port.name, "port": number, "protocol": "TCP"})).collect()
         };
-        let spec = json!({"ports": ports(&mut self.exposure.ports.iter().map(|port| port.outer))});
-        self.apply::<Service>(json!(found.service), json!({"spec": spec})).await?;
+        if !self.service.is_given {
+            let spec = json!({"ports": ports(&mut self.service.ports.iter().map(|port| port.outer))});
+            self.apply::<Service>(json!(found.service), json!({"spec": spec})).await?;
+        }
 
         let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
         if let Some(slice) = found.slice.as_ref().filter(|slice| slice.address_type != family) {
@@ -106,7 +126,7 @@ impl Publisher<'_> {
             self.delete(slice).await?;
         }
         let labels = json!({
-            "kubernetes.io/service-name": self.exposure.service,
+            "kubernetes.io/service-name": self.service.name,
             "endpointslice.kubernetes.io/managed-by": "hibernald",
         });
         let slice = json!({
@@ -119,7 +139,7 @@ impl Publisher<'_> {
     }
 
     async fn apply<K: Kind>(&self, found: Value, mut wanted: Value) -> Result<(), Failure> {
-        let (Operator { name, uid, .. }, service) = (self.operator, &self.exposure.service);
+        let (Operator { name, uid, .. }, service) = (self.operator, &self.service.name);
         (wanted["apiVersion"], wanted["kind"]) = (K::api_version(&()).into(), K::kind(&()).into());
         wanted["metadata"]["name"] = service.as_str().into();
         wanted["metadata"]["ownerReferences"] = json!([{
@@ -145,10 +165,7 @@ impl Publisher<'_> {
     /// operator may only be suspended, or have moved to another node.
     pub async fn withdraw(&self) -> Result<(), Failure> {
         let Operator { namespace, name, uid, .. } = self.operator;
-        let Found { service, slice } = match self.read().await {
-            Err(failure) if failure.reason == "ServiceConflict" => return Ok(()),
-            found => found?,
-        };
+        let (service, slice) = (unless_foreign(self.get::<Service>().await)?, unless_foreign(self.get().await)?);
         let is_ours = |slice: &EndpointSlice| slice.annotations().get(NODE_ANNOTATION) == Some(&self.setup.node_name);
         if let Some(slice) = slice.filter(is_ours) {
             self.delete(&slice).await?;
@@ -158,7 +175,9 @@ impl Publisher<'_> {
         let current = current.filter(|current| current.metadata.deletion_timestamp.is_none());
         let wanted = current.and_then(|current| Plan::of(name, &current.spec).ok()?.exposure);
         match service.filter(|service| service.owner_references().iter().any(|owner| owner.uid == *uid)) {
-            Some(service) if wanted.is_none_or(|wanted| wanted.service != self.exposure.service) => {
+            Some(service)
+                if wanted.iter().flat_map(|wanted| &wanted.services).all(|it| it.name != self.service.name) =>
+            {
                 self.delete(&service).await
             }
             _ => Ok(()),

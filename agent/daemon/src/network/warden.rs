@@ -5,17 +5,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use hibernal_net::{Denial, Network, Owner, Policy, Rule, Task};
+use futures::future::BoxFuture;
+use hibernal_net::{Denial, InCluster, Network, Owner, Policy, Rule, Task};
 use hibernal_sandbox::{AUTHORITIES, Files};
 use k8s_openapi::api::core::v1::Event;
 use kube::Api;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::Work;
+use super::names;
 use crate::host::Host;
 use crate::operator::Operator;
 use crate::report;
+use crate::traffic::{Source, Traffic};
 
 /// So many destinations are reported in any [`RATION_PERIOD`], each once. All are counted.
 const RATION: usize = 8;
@@ -41,7 +43,7 @@ pub struct Warden {
     operator: Arc<Operator>,
     /// Cancelled when the guest ends.
     helpers: CancellationToken,
-    work: Work,
+    traffic: Arc<Traffic>,
     files: Files,
     /// The guest's `SSL_CERT_FILE`.
     authorities: Option<Box<str>>,
@@ -53,13 +55,13 @@ impl Warden {
         host: Arc<Host>,
         operator: Arc<Operator>,
         helpers: CancellationToken,
-        work: Work,
+        traffic: Arc<Traffic>,
         files: Files,
         env: &[(String, String)],
     ) -> Self {
         let chosen = env.iter().find(|(name, path)| name == "SSL_CERT_FILE" && !path.is_empty());
         let authorities = chosen.map(|(_, path)| path.as_str().into());
-        Self { host, operator, helpers, work, files, authorities, ration: Mutex::default() }
+        Self { host, operator, helpers, traffic, files, authorities, ration: Mutex::default() }
     }
 
     /// Gives `network` the way out that `rules` allow.
@@ -74,7 +76,7 @@ impl Owner for Warden {
     }
 
     fn work(&self) {
-        (self.work)();
+        self.traffic.work(Source::Outbound);
     }
 
     fn denied(&self, destination: &str, denial: &Denial) {
@@ -90,6 +92,15 @@ impl Owner for Warden {
         self.host.control.spawn(async move {
             let _ = tokio::time::timeout(EVENT_TIMEOUT, events.create(&Default::default(), &event)).await;
         });
+    }
+
+    fn find_service<'a>(&'a self, name: &'a str) -> BoxFuture<'a, io::Result<InCluster>> {
+        Box::pin(async {
+            let found = names::find(&self.host.setup.client, &self.operator.namespace, name).await;
+            found.map_err(|error| {
+                io::Error::other(format!("cannot read its Service: {}", hibernal_api::root_cause(&error)))
+            })
+        })
     }
 
     fn authorities(&self) -> io::Result<Vec<u8>> {

@@ -5,18 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use hibernal_gateway::Gateway;
 use hibernal_sandbox::{End, Guest, Step};
-use hibernal_scheduler::{Entry, Priority, Request, Ticker, Time, Timers};
-use hibernal_swap::Interrupt;
+use hibernal_scheduler::{Entry, Priority, Request, Time};
+use hibernal_swap::{Interrupt, SaveError};
 use tokio::sync::watch;
 
 use super::cpu::{self, Throttle};
 use super::lanes::{self, Appetite};
-use super::signal::{Flag, Signal};
+use super::probe::Prober;
+use super::signal::Flag;
 use super::state::Whereabouts;
 use super::swapper::{Refusal, Swapper};
-use super::{Health, Running};
+use super::{Health, Running, timers};
 use crate::failure::Failure;
 use crate::governor::Grant;
 use crate::host::Host;
@@ -45,15 +45,14 @@ impl From<Failure> for Over {
 /// Steps a guest once, and again for as long as it computes within `length`. Gives the CPU time that this took.
 fn turn(
     mut swapper: Box<Swapper>,
-    signal: &Arc<Signal>,
-    gateway: &Gateway,
+    Running { signal, gateway, .. }: &Running,
     length: Duration,
 ) -> (Box<Swapper>, Step, Duration) {
     let (waker, began) = (Waker::from(signal.clone()), Instant::now());
     let (step, used) = cpu::timed(|| {
         loop {
-            // A guest may be stopped, or its node's Lease run out, while it queues for a lane.
-            if signal.is(Flag::Stop) || gateway.is_fenced() {
+            // A guest may be stopped, or its own or its node's Lease run out, while it queues for a lane.
+            if signal.is(Flag::Stop) || gateway.is_fenced() || gateway.lease_has_lapsed() {
                 return Step::Yielded;
             }
             signal.take(Flag::Woken);
@@ -70,7 +69,7 @@ pub struct Driver {
     host: Arc<Host>,
     operator: Arc<Operator>,
     running: Arc<Running>,
-    gateway: Gateway,
+    prober: Option<Box<Prober>>,
     health: watch::Sender<Health>,
     /// While the guest is swapped, the memory that it took before.
     swapped: Option<u64>,
@@ -83,14 +82,14 @@ impl Driver {
         host: Arc<Host>,
         operator: Arc<Operator>,
         running: Arc<Running>,
-        gateway: Gateway,
+        prober: Option<Box<Prober>>,
         health: watch::Sender<Health>,
     ) -> Self {
-        Self { host, operator, running, gateway, health, swapped: None, began: Some(Instant::now()) }
+        Self { host, operator, running, prober, health, swapped: None, began: Some(Instant::now()) }
     }
 
     pub async fn run(mut self, guest: Box<Guest>, grant: Grant) -> Over {
-        let swapper = Swapper { guest, slot: self.host.store.slot() };
+        let swapper = Swapper { guest, slot: self.host.store.slot_for(self.operator.account.clone()) };
         let Err(over) = self.drive(Box::new(swapper), grant).await;
         self.operator.log.flush();
         self.host.trimmer.after_free();
@@ -104,16 +103,26 @@ impl Driver {
         let (mut throttle, mut appetite) = (Throttle::new(busy_since), Appetite::default());
         while !signal.is(Flag::Stop) {
             // A node that thaws may be past its Lease and not know yet. The controller is about to stop the guest.
-            if self.gateway.is_fenced() {
+            if self.running.gateway.is_fenced() {
                 signal.any(&[Flag::Stop]).await;
                 break;
             }
+            // Another candidate may be leading by now.
+            if self.running.gateway.lease_has_lapsed() {
+                *self.running.whereabouts.lock() = Whereabouts::Held;
+                tokio::select! {
+                    () = Box::pin(self.running.gateway.lease_confirmed()) => {}
+                    () = signal.any(&[Flag::Stop]) => break,
+                }
+                *self.running.whereabouts.lock() = Whereabouts::Busy;
+                busy_since = Instant::now();
+            }
             let (step, used);
             (swapper, step, used) = if appetite.is_computing() {
-                let (signal, gateway) = (signal.clone(), self.gateway.clone());
-                Box::pin(lanes::run(self.priority(), move || turn(swapper, &signal, &gateway, lanes::TURN))).await?
+                let running = self.running.clone();
+                Box::pin(lanes::run(self.priority(), move || turn(swapper, &running, lanes::TURN))).await?
             } else {
-                turn(swapper, &signal, &self.gateway, Duration::ZERO)
+                turn(swapper, &self.running, Duration::ZERO)
             };
             appetite.used(used);
             self.operator.counters.cpu_nanos.fetch_add(used.as_nanos() as u64, Relaxed);
@@ -147,40 +156,40 @@ impl Driver {
     }
 
     fn priority(&self) -> Priority {
-        self.running.schedule.lock().settings().priority
+        self.running.schedule().settings().priority
     }
 
     fn set_health(&self, health: Health) {
         self.health.send_if_modified(|old| std::mem::replace(old, health) != *old);
     }
 
+    /// Its health by its readiness probe alone.
+    fn readiness(&self) -> Health {
+        self.prober.as_ref().and_then(|prober| prober.objection()).map_or(Health::Well, Health::Unready)
+    }
+
     fn computing(&self, busy: Duration) {
         *self.running.whereabouts.lock() = Whereabouts::Busy;
-        if busy > SPINNING && !matches!(*self.health.borrow(), Health::Troubled(_)) {
+        // One that is not Ready anyway may be making its keys.
+        if busy > SPINNING && !matches!(*self.health.borrow(), Health::Troubled(_) | Health::Unready(_)) {
             let message = format!("the operator is spinning: it has used CPU for {SPINNING:?} without waiting once");
             self.set_health(Health::Troubled(Failure::new("Spinning", message)));
         }
     }
 
     fn blocked(&mut self, timers: &hibernal_sandbox::Timers) {
-        if let Some((began, asked)) = self.began.zip(self.gateway.first_request()) {
+        if let Some((began, asked)) = self.began.zip(self.running.gateway.first_request()) {
             self.began = None;
             let millis = (asked - began).as_secs_f64() * 1e3;
             tracing::debug!("{}: its first API request came after {millis:.1} ms", self.operator.key());
         }
-        let clock = self.host.clock;
-        let tickers: Vec<_> = timers
-            .tickers
-            .iter()
-            .map(|ticker| Ticker { next: clock.time(ticker.next), period: ticker.period })
-            .collect();
-        let timers = Timers { exact: timers.exact.map(|at| clock.time(at)), tickers: &tickers };
-        self.running.schedule.lock().blocked(clock.now(), &timers);
+        let alarm = timers::report(timers, self.host.clock, &mut self.running.schedule());
+        *self.running.alarm.lock() = alarm;
         let mut whereabouts = self.running.whereabouts.lock();
         if matches!(*whereabouts, Whereabouts::Busy) {
             *whereabouts = Whereabouts::Blocked;
         }
-        self.set_health(Health::Well);
+        self.set_health(self.readiness());
     }
 
     /// Returns, with the guest resident, when it has something to do.
@@ -192,7 +201,13 @@ impl Driver {
                 return Err(Over::Stopped);
             }
             let now = clock.now();
-            let plan = self.running.schedule.lock().plan(now);
+            let mut plan = self.running.schedule().plan(now);
+            let mut probe_at = None;
+            if let Some(prober) = self.prober.as_mut().filter(|_| self.swapped.is_none()) {
+                let (last_work, _) = self.running.schedule().last_work_and_run();
+                probe_at = prober.tend(now, last_work, &mut plan, &signal);
+                self.set_health(self.readiness());
+            }
             let due = |at: Option<Time>| at.is_some_and(|at| at <= now);
             let needed = signal.is(Flag::Woken) || due(plan.fire);
             let evicted = signal.take(Flag::Evict);
@@ -207,7 +222,7 @@ impl Driver {
                 Some(bytes) if needed || due(plan.restore) => swapper = Box::pin(self.swap_in(swapper, bytes)).await?,
                 _ => tokio::select! {
                     () = signal.nudged() => {}
-                    () = clock.sleep_until([plan.swap_out, plan.restore, plan.fire].into_iter().flatten().min()) => {}
+                    () = clock.sleep_until([plan.swap_out, plan.restore, plan.fire, probe_at].into_iter().flatten().min()) => {}
                 },
             }
             waited = true;
@@ -234,19 +249,20 @@ impl Driver {
             () = &mut needed => return Ok(swapper),
         };
 
-        self.gateway.set_asleep(true);
+        self.tell_gateway(true);
+        let (began, may_rewrite) = (Instant::now(), self.running.schedule().may_rewrite(host.clock.now()));
         let interrupt = Interrupt::new();
         let mut save = tokio::task::spawn_blocking({
             let (interrupt, running) = (interrupt.clone(), self.running.clone());
             move || {
                 let resident = running.meter.resident_bytes();
-                let mut saved = swapper.save(&interrupt);
+                let (mut saved, rewritten) = swapper.save(&interrupt, may_rewrite.filter(|_| !evicted));
                 if running.signal.is(Flag::Woken) && saved.is_ok() {
-                    saved = Err(Refusal { cause: None, retry_after: None });
+                    saved = Err(Refusal::Interrupted);
                 } else if saved.is_ok() {
                     swapper.release()?;
                 }
-                Ok::<_, Failure>((swapper, resident, saved))
+                Ok::<_, Failure>((swapper, resident, saved, rewritten))
             }
         });
         let done = tokio::select! {
@@ -256,10 +272,11 @@ impl Driver {
                 save.await
             }
         };
-        let (swapper, resident, saved) = done.map_err(Failure::internal)??;
+        let (swapper, resident, saved, rewritten) = done.map_err(Failure::internal)??;
+        self.running.schedule().rewrote(host.clock.now(), rewritten);
         match saved {
             Ok(swap) => {
-                self.running.schedule.lock().swapped_out(swap);
+                self.running.schedule().swapped_out(swap);
                 self.running.swapped_bytes.store(swap.bytes, Relaxed);
                 self.operator.counters.swap_outs.fetch_add(1, Relaxed);
                 self.moved(Some(resident), Whereabouts::Asleep { evicted });
@@ -268,21 +285,38 @@ impl Driver {
                 host.governor.freed();
                 host.trimmer.after_free();
             }
-            Err(refusal) => self.refused(refusal),
+            Err(refusal) => self.refused(refusal, began.elapsed()),
         }
         Ok(swapper)
     }
 
-    fn refused(&self, Refusal { cause, retry_after }: Refusal) {
-        self.gateway.set_asleep(false);
-        let Some(cause) = cause else { return };
-        self.running.schedule.lock().swap_failed(self.host.clock.now(), retry_after);
-        self.operator.counters.swap_failures.fetch_add(1, Relaxed);
-        let before =
-            std::mem::replace(&mut *self.running.whereabouts.lock(), Whereabouts::Stuck(cause.as_str().into()));
-        if !matches!(before, Whereabouts::Stuck(_)) {
-            tracing::warn!("{}: it stays in memory: {cause}", self.operator.key());
-        }
+    /// A swap-out that `took` so long has left the guest in memory.
+    fn refused(&self, refusal: Refusal, took: Duration) {
+        self.tell_gateway(false);
+        let now = self.host.clock.now();
+        let (cause, retry_after) = match refusal {
+            Refusal::Interrupted => return self.running.schedule().swap_interrupted(now, took),
+            Refusal::Wear => {
+                let timer = self.running.alarm.lock().as_ref().map(|alarm| format!(", until {alarm}"));
+                (format!("{}{}", SaveError::Wear, timer.unwrap_or_default()), None)
+            }
+            Refusal::Failed { cause, retry_after } => {
+                self.operator.counters.swap_failures.fetch_add(1, Relaxed);
+                if !matches!(*self.running.whereabouts.lock(), Whereabouts::Stuck(_)) {
+                    tracing::warn!("{}: it stays in memory: {cause}", self.operator.key());
+                }
+                (cause, retry_after)
+            }
+        };
+        self.running.schedule().swap_failed(now, retry_after);
+        *self.running.whereabouts.lock() = Whereabouts::Stuck(cause.into());
+    }
+
+    /// The end of a watch can wait for a guest that will wake for its housekeeping anyway.
+    fn tell_gateway(&self, asleep: bool) {
+        let wakes_anyway = self.running.schedule().has_housekeeping(self.host.clock.now());
+        self.running.gateway.hold_timeouts(asleep && wakes_anyway);
+        self.running.gateway.set_asleep(asleep);
     }
 
     async fn swap_in(&mut self, mut swapper: Box<Swapper>, bytes: u64) -> Result<Box<Swapper>, Over> {
@@ -296,11 +330,11 @@ impl Driver {
         let restore = tokio::task::spawn_blocking(move || swapper.restore().map(|()| swapper));
         let swapper = restore.await.map_err(Failure::internal)??;
 
-        self.running.schedule.lock().restored(self.host.clock.now(), began.elapsed());
+        self.running.schedule().restored(self.host.clock.now(), began.elapsed());
         self.running.swapped_bytes.store(0, Relaxed);
         self.operator.counters.swap_ins.fetch_add(1, Relaxed);
         self.moved(None, Whereabouts::Blocked);
-        self.gateway.set_asleep(false);
+        self.tell_gateway(false);
         Ok(swapper)
     }
 

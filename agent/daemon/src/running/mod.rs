@@ -3,27 +3,31 @@
 mod cpu;
 mod driver;
 mod lanes;
+mod probe;
 mod signal;
 mod state;
 mod swapper;
+mod timers;
 
 use std::sync::Arc;
 
-use hibernal_gateway::{Activity, Gateway, Identity};
+use hibernal_gateway::Gateway;
 use hibernal_net::Network;
 use hibernal_sandbox::{End, Guest, Launch};
 use hibernal_scheduler::{Entry, Request, Schedule};
-use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::DropGuard;
 
 use crate::failure::Failure;
 use crate::host::Host;
-use crate::launch::{self, Prepared, Tuning};
-use crate::network::{Door, Warden, Work};
+use crate::launch::{Prepared, Tuning};
+use crate::network::Warden;
 use crate::operator::{Operator, Phase};
+use crate::traffic::Traffic;
 use driver::{Driver, Over};
+pub use probe::Check;
+use probe::Prober;
 pub use state::Running;
 
 /// How many lines of an ended guest's output its status shows.
@@ -35,6 +39,8 @@ pub enum Health {
     /// It has not yet waited for anything.
     Starting,
     Well,
+    /// Its readiness probe does not pass.
+    Unready(Failure),
     Troubled(Failure),
 }
 
@@ -58,67 +64,50 @@ fn gateway_failure(error: &hibernal_gateway::Error) -> Failure {
 
 /// Opens the guest's gateway, waits for memory, and starts it.
 pub async fn start(host: &Arc<Host>, operator: &Arc<Operator>, prepared: Prepared) -> Result<Instance, Failure> {
-    let Prepared { desired, tuning, digest, program, args, env, files, network: plan, memory_limit } = prepared;
+    let Prepared { desired, tuning, digest, program, args, env, files, memory_limit, .. } = prepared;
     let clock = host.clock;
-    let schedule = Arc::new(Mutex::new(Schedule::new(tuning.settings, host.disk(), clock.now())));
-    let identity =
-        Identity { namespace: operator.namespace.clone(), service_account: desired.spec.service_account().into() };
-    let work: Work = Arc::new({
-        let (schedule, host) = (schedule.clone(), host.clone());
-        move || {
-            schedule.lock().work(host.clock.now());
-            host.trimmer.after_work();
-        }
-    });
+    let traffic = Arc::new(Traffic::new(host.clone(), Schedule::new(tuning.settings, host.disk(), clock.now())));
     let gateway = {
-        let _turn = host.lookups.acquire().await;
-        let work = work.clone();
-        let observe = move |activity| {
-            if activity == Activity::Work {
-                work();
-            }
-        };
-        Gateway::open(host.upstream.clone(), identity, observe).await.map_err(|error| gateway_failure(&error))?
-    };
-    let door = match plan.exposure {
-        Some(exposure) => Some(Door::open(host, operator, exposure).await?),
-        None => None,
+        let (_turn, traffic) = (host.lookups.acquire().await, traffic.clone());
+        let opened = Gateway::open(host.upstream.clone(), operator.identity(&desired), move |it| traffic.api(it));
+        opened.await.map_err(|error| gateway_failure(&error))?
     };
 
     // A guest touches about half of its code as it starts.
-    let bytes = program.code_bytes() / 2;
+    let bytes = prepared.memory_request.max(program.code_bytes() / 2);
     let grant = host.governor.admit(Request { entry: Entry::Start, priority: tuning.settings.priority, bytes }).await;
     let mut fresh = Schedule::new(tuning.settings, host.disk(), clock.now());
     host.store.recall(operator.key()).map(|learned| fresh.recall(&learned));
-    *schedule.lock() = fresh;
+    *traffic.schedule.lock() = fresh;
 
     let helpers = tokio_util::sync::CancellationToken::new();
-    if !desired.spec.volume_mounts.is_empty() {
-        let follow = launch::follow(host.clone(), operator.clone(), desired, files.clone());
-        tokio::spawn(helpers.clone().run_until_cancelled_owned(follow));
+    if let Some(mounts) = prepared.mounts {
+        tokio::spawn(helpers.clone().run_until_cancelled_owned(mounts.follow(files.clone())));
     }
     let network = Network::new({
         let (gateway, control, helpers) = (gateway.clone(), host.control.clone(), helpers.clone());
         move |stream| drop(control.spawn(helpers.clone().run_until_cancelled_owned(gateway.serve(stream))))
     });
-    if let Some(door) = door {
-        door.lead_to(network.entrance(), work.clone());
+    if let Some(door) = prepared.door {
+        door.inlet.lead_to(network.entrance(), traffic.clone());
     }
-    let warden = Warden::new(host.clone(), operator.clone(), helpers.clone(), work, files.clone(), &env);
-    let network = warden.guard(network, plan.rules);
+    let prober = |check| Box::new(Prober::new(check, network.entrance(), host.control.clone(), clock.now()));
+    let prober = prepared.check.map(prober);
+    let warden = Warden::new(host.clone(), operator.clone(), helpers.clone(), traffic.clone(), files.clone(), &env);
+    let network = warden.guard(network, prepared.rules);
     let output = Arc::new({
         let operator = operator.clone();
         move |bytes: &[u8]| operator.log.write(bytes)
     });
     let guest = Guest::new(program, Launch { args, env, files, network, output, memory_limit });
 
-    let running = Arc::new(Running::new(schedule, guest.meter(), tuning.cpu));
+    let running = Arc::new(Running::new(traffic, gateway.clone(), guest.meter(), tuning.cpu));
     *operator.running.lock() = Some(running.clone());
     *operator.phase.lock() = Phase::Running;
     operator.report.lock().started(digest.to_string());
     host.trimmer.after_work();
     let (first_line, fault, (tell, health)) = (operator.log.end(), gateway.fault(), watch::channel(Health::Starting));
-    let driver = Driver::new(host.clone(), operator.clone(), running.clone(), gateway, tell);
+    let driver = Driver::new(host.clone(), operator.clone(), running.clone(), prober, tell);
     let driver = host.guests.spawn(driver.run(Box::new(guest), grant));
     Ok(Instance {
         operator: operator.clone(),
@@ -142,6 +131,7 @@ impl Instance {
                 Ok(Over::Failed(failure)) => failure,
                 Err(panic) => Failure::internal(panic),
             }),
+            lost = self.running.gateway.keep_leases() => Some(Failure::new("LeaseLost", format!("the operator was stopped: {lost}"))),
             Ok(()) = self.health.changed() => None,
             Ok(()) = self.fault.changed() => None,
         }

@@ -2,14 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use hibernal_api::manage::InstanceStatus;
+use hibernal_gateway::Gateway;
 use hibernal_sandbox::Meter;
 use hibernal_scheduler::{Candidate, Policy, Schedule, Time};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::signal::{Flag, Signal};
+use super::timers::Alarm;
 use crate::launch::Tuning;
+use crate::traffic::{Source, Traffic};
+
+/// How long a guest takes to tidy up after a reply.
+const AFTERMATH: Duration = Duration::from_millis(500);
 
 /// Why a guest is where it is.
 #[derive(Clone)]
@@ -20,13 +27,18 @@ pub(super) enum Whereabouts {
     Blocked,
     /// In memory, because the store refused it.
     Stuck(Arc<str>),
+    /// In memory, and kept from running until its Lease has been renewed.
+    Held,
     Asleep {
         evicted: bool,
     },
 }
 
 pub struct Running {
-    pub(super) schedule: Arc<Mutex<Schedule>>,
+    traffic: Arc<Traffic>,
+    pub(super) gateway: Gateway,
+    /// The first timer that it will not sleep through.
+    pub(super) alarm: Mutex<Option<Alarm>>,
     pub(super) signal: Arc<Signal>,
     pub(super) meter: Meter,
     /// The limit, in cores.
@@ -37,13 +49,31 @@ pub struct Running {
 }
 
 impl Running {
-    pub(super) fn new(schedule: Arc<Mutex<Schedule>>, meter: Meter, cpu: Option<f64>) -> Self {
-        let whereabouts = Mutex::new(Whereabouts::Busy);
-        Self { schedule, signal: Arc::default(), meter, cpu: Mutex::new(cpu), whereabouts, swapped_bytes: 0.into() }
+    pub(super) fn new(traffic: Arc<Traffic>, gateway: Gateway, meter: Meter, cpu: Option<f64>) -> Self {
+        Self {
+            traffic,
+            gateway,
+            alarm: Mutex::default(),
+            signal: Arc::default(),
+            meter,
+            cpu: Mutex::new(cpu),
+            whereabouts: Mutex::new(Whereabouts::Busy),
+            swapped_bytes: 0.into(),
+        }
+    }
+
+    pub(super) fn schedule(&self) -> MutexGuard<'_, Schedule> {
+        self.traffic.schedule.lock()
+    }
+
+    /// Whether the guest is asleep, and has done nothing since a request but answer it.
+    pub fn has_slept_since(&self, (asked, answered): (Time, Time)) -> bool {
+        let (worked, ran) = self.schedule().last_work_and_run();
+        matches!(*self.whereabouts.lock(), Whereabouts::Asleep { .. }) && worked < asked && ran <= answered + AFTERMATH
     }
 
     pub(super) fn tune(&self, tuning: Tuning) {
-        self.schedule.lock().configure(tuning.settings);
+        self.schedule().configure(tuning.settings);
         *self.cpu.lock() = tuning.cpu;
         self.signal.nudge();
     }
@@ -60,30 +90,43 @@ impl Running {
 
     /// What evicting the guest would free, if it can be evicted.
     pub fn candidate(&self, now: Time) -> Option<Candidate> {
-        if matches!(*self.whereabouts.lock(), Whereabouts::Busy | Whereabouts::Asleep { .. }) {
+        if matches!(*self.whereabouts.lock(), Whereabouts::Busy | Whereabouts::Held | Whereabouts::Asleep { .. }) {
             return None;
         }
         let bytes = self.meter.resident_bytes();
-        self.schedule.lock().candidate(now, bytes)
+        self.schedule().candidate(now, bytes)
     }
 
     /// What the scheduler has learned about the guest.
     pub fn learned(&self) -> Vec<u8> {
-        self.schedule.lock().learned()
+        self.schedule().learned()
     }
 
     pub fn describe(&self, now: Time, status: &mut InstanceStatus) {
-        let schedule = self.schedule.lock().clone();
+        let schedule = self.schedule().clone();
         let plan = schedule.plan(now);
+        let alarm = self.alarm.lock().clone();
+        let timer = alarm.as_ref().map(|alarm| format!(": {alarm}")).unwrap_or_default();
+        let traffic = self.traffic.latest().map(|(source, at)| match source {
+            Source::Api => (self.gateway.last_traffic(), at),
+            Source::Inbound(port) => (format!("a connection to its port {port}"), at),
+            Source::Outbound => ("a lookup or connection of its own".into(), at),
+        });
+        let latest = traffic.as_ref().map(|(what, _)| format!("; the latest was {what}")).unwrap_or_default();
         status.reason = match (self.whereabouts.lock().clone(), plan.swap_out) {
             (Whereabouts::Asleep { evicted: false }, _) => "it is idle".into(),
             (Whereabouts::Asleep { evicted: true }, _) => "it was evicted because memory was short".into(),
+            (Whereabouts::Held, _) => "it waits for its leader election's Lease to be renewed".into(),
             (Whereabouts::Busy, _) => "it is computing".into(),
             _ if schedule.settings().policy == Policy::Never => "its idle policy is Never".into(),
             (Whereabouts::Stuck(cause), _) => format!("it cannot be swapped out: {cause}"),
-            (Whereabouts::Blocked, Some(at)) => format!("it swaps out in {:.1?} unless there is work", at - now),
-            (Whereabouts::Blocked, None) => "its next timer is too near for swapping to pay".into(),
+            (Whereabouts::Blocked, Some(at)) => {
+                format!("it swaps out in {:.1?} unless there is work{latest}", at - now)
+            }
+            (Whereabouts::Blocked, None) => format!("its next timer is too near for swapping to pay{timer}"),
         };
+        status.next_timer = alarm.map(|alarm| format!("in {:.1?}, {alarm}", alarm.at - now));
+        status.last_traffic = traffic.map(|(what, at)| format!("{:.1?} ago, {what}", now - at));
         let wake = plan.restore.into_iter().chain(plan.fire).min();
         status.next_wake_millis = wake.map(|at| (at - now).as_millis() as u64);
         status.resident_bytes = self.meter.resident_bytes();
