@@ -9,8 +9,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use hibernal_bundle::{Builder, Contents, Digest, Error, Manifest, SigningKey, Trust, limits, parse_manifests};
+use serde_json::json;
 use tempfile::NamedTempFile;
 
+pub use self::fields::check as check_fields;
 pub use self::precompile::{Compiler, Target, hibernald};
 use crate::terminal;
 
@@ -133,7 +135,7 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
 }
 
 /// The objects of all `files`, checked against each other and against the bundle's modules.
-pub fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fields: bool) -> Result<Vec<Manifest>> {
+pub fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], checks_fields: bool) -> Result<Vec<Manifest>> {
     let mut all: Vec<(&Path, Manifest)> = Vec::new();
     for file in files {
         let manifests = parse_manifests(file)?;
@@ -150,7 +152,7 @@ pub fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fie
                 file.display(),
                 limits::OBJECTS
             );
-            all.push((file, with_only_module(manifest, modules)));
+            all.push((file, with_bundled_module(manifest, modules)));
         }
     }
     // A failed export leaves an empty file, and devices delete what a new version lacks.
@@ -159,7 +161,7 @@ pub fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fie
     let mut named = Vec::new();
     for (file, manifest) in &all {
         let place = format!("{}: {manifest}", file.display());
-        if check_fields && !fields::check(manifest, &manifests).context(place.clone())? {
+        if checks_fields && !check_fields(manifest, &manifests).context(place.clone())? {
             terminal::note(&format!("note: {place}: this kind is not known here, so the device will check its fields"));
         }
         let module = manifest.stored_module().with_context(|| file.display().to_string())?;
@@ -176,18 +178,22 @@ pub fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], check_fie
     Ok(manifests)
 }
 
-/// Gives the bundle's module to a WasmOperator that names none, if there is exactly one to give.
-fn with_only_module(manifest: Manifest, modules: &[(Digest, &Path)]) -> Manifest {
+/// Gives the bundle's module to a WasmOperator that names none, if there is exactly one to give, and to one that names
+/// it by its digest and a file of the workstation's, which no device has.
+fn with_bundled_module(manifest: Manifest, modules: &[(Digest, &Path)]) -> Manifest {
     let mut value = manifest.value().clone();
-    let spec = &value["spec"];
-    let unnamed = spec["module"].is_null() || spec["module"] == serde_json::json!({});
-    match modules {
-        [(digest, _)] if manifest.is_operator() && unnamed && (spec.is_object() || spec.is_null()) => {
-            value["spec"]["module"]["digest"] = digest.to_string().into();
+    let (spec, module) = (&value["spec"], &value["spec"]["module"]);
+    let unnamed = (module.is_null() || *module == json!({})) && (spec.is_object() || spec.is_null());
+    let is_file = module["url"].as_str().is_some_and(|url| url.starts_with("file:"));
+    let is_meant =
+        |digest: &Digest| if unnamed { modules.len() == 1 } else { is_file && module["digest"] == digest.to_string() };
+    match modules.iter().find(|(digest, _)| manifest.is_operator() && is_meant(digest)) {
+        Some((digest, _)) => {
+            value["spec"]["module"] = json!({"digest": digest.to_string()});
             value.sort_all_objects();
             value.try_into().expect("what names the object is unchanged")
         }
-        _ => manifest,
+        None => manifest,
     }
 }
 

@@ -1,6 +1,7 @@
 //! The Hibernal workstation CLI.
 
 mod bundle;
+mod convert;
 mod fleet;
 mod keygen;
 mod project;
@@ -29,6 +30,7 @@ enum Command {
     Fleet(Box<fleet::Command>),
     #[command(flatten)]
     Project(project::Command),
+    Convert(convert::Args),
     Keygen(keygen::Args),
     Bundle(bundle::Args),
     Publish(publish::Args),
@@ -55,6 +57,7 @@ async fn run(Cli { command, clusters }: Cli) -> Result<()> {
     match command {
         Command::Fleet(command) => fleet::run(*command),
         Command::Project(command) => project::run(&clusters, command).await,
+        Command::Convert(args) => convert::run(args),
         Command::Keygen(args) => keygen::run(args),
         Command::Bundle(args) => bundle::run(args),
         Command::Publish(args) => publish::run(args).await,

@@ -28,7 +28,7 @@ pub use digest::Digest;
 pub use error::Error;
 pub use index::{Blob, Code, Index, Member, check_name};
 pub use keys::{PublicKey, SigningKey, Trust};
-pub use manifest::{Manifest, ObjectKey, parse_manifests};
+pub use manifest::{Manifest, ObjectKey, parse_manifests, parse_manifests_from};
 pub use read::{Contents, inspect, read_index, verify};
 pub use store::{Store, Stored, persist, write_atomically};
 pub use text::read_text;

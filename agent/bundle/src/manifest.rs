@@ -2,12 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Digest, Error, limits, read_text};
+use crate::text::read_text_from;
+use crate::{Digest, Error, limits};
 
 /// Metadata that `kubectl get -o yaml` prints, and that means nothing in another cluster.
 const SERVER_METADATA: [&str; 6] =
@@ -163,6 +166,11 @@ pub(crate) fn check_set(manifests: &[Manifest]) -> Result<(), Error> {
 
 /// Reads the objects in a YAML or JSON file, as kubectl would: empty documents are skipped and a `List` is opened.
 pub fn parse_manifests(path: &Path) -> Result<Vec<Manifest>, Error> {
+    parse_manifests_from(File::open(path).map_err(Error::file("read", path))?, path)
+}
+
+/// The same from `source`, which errors call `path`.
+pub fn parse_manifests_from(source: impl Read, path: &Path) -> Result<Vec<Manifest>, Error> {
     let mut budget = serde_saphyr::Budget::default();
     budget.max_depth = limits::DEPTH;
     budget.max_documents = 4 * limits::OBJECTS;
@@ -172,7 +180,7 @@ pub fn parse_manifests(path: &Path) -> Result<Vec<Manifest>, Error> {
     // A snippet could show a Secret's value.
     options.with_snippet = false;
     // Files that were saved with a byte order mark and then joined have one after each separator.
-    let text = read_text(path, limits::MANIFESTS)?.replace("\n\u{feff}", "\n");
+    let text = read_text_from(source, path, limits::MANIFESTS)?.replace("\n\u{feff}", "\n");
     let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options)
         .map_err(|error| Error::bad_file(path, error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))?;
 

@@ -119,6 +119,8 @@ fn render(Description { summary, spec, last_termination, events }: &Description)
             ("Phase", Some(live.phase.clone())),
             ("Why", Some(live.reason.clone())),
             ("Next wake", wake.or(Some("none predicted".into()))),
+            ("Next timer", live.next_timer.clone()),
+            ("Last traffic", live.last_traffic.clone()),
             ("Memory", Some(memory)),
             ("CPU time", Some(format!("{:.3}s", live.cpu_micros as f64 / 1e6))),
             ("Swaps", Some(format!("{} out, {} in", live.swap_outs, live.swap_ins))),

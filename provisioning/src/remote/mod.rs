@@ -18,7 +18,7 @@ mod support;
 mod upload;
 
 pub use cluster::{Cluster, Clusters};
-pub use output::Reported;
+pub use output::{Reported, to_yaml};
 
 /// A command that needs a kubeconfig.
 #[derive(clap::Subcommand)]

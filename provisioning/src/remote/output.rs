@@ -170,7 +170,7 @@ pub fn to_json(value: &Value) -> String {
 }
 
 /// YAML; in its JSON form if that is what it takes to escape a character.
-fn to_yaml(value: &Value) -> String {
+pub fn to_yaml(value: &Value) -> String {
     let plain = |yaml: &String| yaml.chars().all(|character| character == '\n' || !drives_terminal(character));
     let yaml = serde_saphyr::to_string(value).ok().filter(plain);
     yaml.map_or_else(|| to_json(value), |yaml| yaml.strip_suffix('\n').unwrap_or(&yaml).to_owned())
