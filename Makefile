@@ -11,7 +11,8 @@ TEST_THREADS ?= 3
 # Runs only the Rust tests whose names contain this, and boots nothing.
 TESTS ?=
 # An error's backtrace is all tokio's, and would push its cause out of the end of a log. Panics keep theirs.
-CARGO_TEST = RUST_LIB_BACKTRACE=$${RUST_LIB_BACKTRACE:-0} $(CARGO) test $(PROFILE) --locked $(PACKAGES)
+CARGO_TEST = RUST_LIB_BACKTRACE=$${RUST_LIB_BACKTRACE:-0} $(CARGO) test $(PROFILE) --locked $(PACKAGES) \
+  --config scripts/checked.toml
 
 NATIVE := $(CARGO_TARGET_DIR)/release
 WASM := $(HIBERNAL_CACHE)/target-wasm/wasm32-wasip2/wasm
@@ -21,10 +22,14 @@ GO := CGO_ENABLED=0 go -C operators/go
 GUESTS := -p hibernal-operator -p ring-rust -p probe
 SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' scripts operators)
 
+FIXTURES := hw-tests/fixtures/tally hw-tests/fixtures/stamper
+# The tests that start no server and run no built program.
+UNIT_TESTS := --lib --bins $(addprefix --test=,egress file guests manifests placement pressure reader schedule store)
+
 # Puts a file at the target by renaming, because the old one may be running.
 publish = mkdir -p $(@D) && { cmp -s $(1) $@ || { cp $(1) $@.$$$$ && mv $@.$$$$ $@; }; }
 
-.PHONY: dist test lint demo bench bench-quick tools native rust-guests go-guest fetcher
+.PHONY: dist check test lint demo bench bench-quick tools native rust-guests go-guest fetcher fixtures
 .NOTPARALLEL:
 
 dist: dist/hibernald dist/hibernal dist/operators/ring-rust.wasm dist/operators/ring-go.wasm
@@ -52,10 +57,18 @@ go-guest:
 fetcher:
 	GOOS=wasip1 GOARCH=wasm $(GO) build -trimpath -buildvcs=false -ldflags='-s -w' -o $(GO_OUT)/fetcher.wasm ./fetcher/cmd
 
+# The tests build these themselves, where there is no network.
+fixtures:
+	for fixture in $(FIXTURES); do go -C $$fixture mod download || exit; done
+
 tools:
 	scripts/install-tools control-plane kubectl
 
-test: dist fetcher tools
+check: lint
+	$(CARGO_TEST) --no-fail-fast $(UNIT_TESTS) -- $(TESTS)
+	$(GO) test -trimpath -vet=off ./...
+
+test: dist fetcher fixtures tools
 	scripts/install-registry
 	$(CARGO_TEST) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
@@ -67,9 +80,10 @@ lint:
 	cargo fmt --all --check
 	$(CARGO) clippy $(PROFILE) --locked $(PACKAGES) --all-targets -- -D warnings
 	scripts/cargo-wasm clippy --locked $(GUESTS) -- -D warnings
-	@cd operators/go && unformatted=$$(gofmt -l .) && { [ -z "$$unformatted" ] || ! echo "run gofmt -w on $$unformatted"; }
+	@unformatted=$$(gofmt -l operators $(FIXTURES)) && { [ -z "$$unformatted" ] || ! echo "run gofmt -w on $$unformatted"; }
 	$(GO) vet -trimpath ./...
 	GOOS=wasip1 GOARCH=wasm $(GO) vet -trimpath -tags=ossignal ./...
+	for fixture in $(FIXTURES); do CGO_ENABLED=0 go -C $$fixture vet -trimpath ./... || exit; done
 	scripts/install-tools shellcheck
 	$(HIBERNAL_CACHE)/bin/shellcheck --external-sources $(SHELL_SCRIPTS)
 

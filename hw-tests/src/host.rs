@@ -238,7 +238,8 @@ impl Drop for Host {
     }
 }
 
-async fn http_get(address: SocketAddr, path: &str) -> Result<String> {
+/// The body of a successful answer.
+pub async fn http_get(address: SocketAddr, path: &str) -> Result<String> {
     let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
     let response = client.get(format!("http://{address}{path}").parse()?).await?;
     ensure!(response.status().is_success(), "{path} answered {}", response.status());

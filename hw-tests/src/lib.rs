@@ -34,7 +34,7 @@ mod ring;
 mod wait;
 
 pub use control_plane::{ControlPlane, ControlPlaneOptions, FRONT_PROXY_USER};
-pub use host::{Host, NODE_NAME};
+pub use host::{Host, NODE_NAME, http_get};
 pub use isolation::{ADDRESS, OTHER_ADDRESS, isolated};
 pub use metrics::Metrics;
 pub use modules::{Guest, compiled, digest, probe_module};

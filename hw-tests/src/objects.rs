@@ -1,5 +1,7 @@
 //! Kubernetes objects as JSON, handled with an administrator's rights.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::authorization::v1::SubjectAccessReview;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
@@ -37,6 +39,23 @@ impl ControlPlane {
             Ok(())
         };
         eventually(path, list).await
+    }
+
+    /// Where a Service's port leads, found as kube-proxy finds it.
+    pub async fn endpoint(&self, namespace: &str, name: &str, port: u16) -> Result<SocketAddr> {
+        let named = |version, kind| json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "namespace": namespace}});
+        eventually(&format!("an endpoint of {name}"), async || {
+            let service = self.get(&named("v1", "Service")).await?;
+            let slice = self.get(&named("discovery.k8s.io/v1", "EndpointSlice")).await?;
+            ensure!(slice["metadata"]["labels"]["kubernetes.io/service-name"] == name);
+            let ports = |list: &Value| list.as_array().cloned().into_iter().flatten();
+            let name_of = |port: &Value| port["name"].as_str().unwrap_or_default().to_owned();
+            let outer = ports(&service["spec"]["ports"]).find(|it| it["port"] == port).context("no such port")?;
+            let port = ports(&slice["ports"]).find(|it| name_of(it) == name_of(&outer)).context("no such endpoint")?;
+            let address = slice["endpoints"][0]["addresses"][0].as_str().unwrap_or_default();
+            Ok(format!("{address}:{}", port["port"]).parse()?)
+        })
+        .await
     }
 
     /// Makes a namespace with its `default` ServiceAccount.

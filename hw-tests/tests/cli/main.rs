@@ -11,6 +11,7 @@ mod guests;
 mod nodes;
 mod offline;
 mod operators;
+mod porting;
 mod projects;
 mod registration;
 mod release;

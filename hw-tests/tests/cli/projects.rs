@@ -178,6 +178,7 @@ async fn build_explains_a_missing_toolchain() -> Result<()> {
 async fn build_explains_a_library_that_is_too_old() -> Result<()> {
     let desk = Desk::new()?;
     desk.run(".", &["new", "--lang", "go", "old-go"]).await?.ok()?;
+    desk.run("old-go", &["adopt"]).await?.ok()?;
     let mut edit = Command::new("go");
     edit.args(["mod", "edit", "-require=sigs.k8s.io/controller-runtime@v0.14.6"]).current_dir(desk.path("old-go"));
     output(edit).await?;

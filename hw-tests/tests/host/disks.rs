@@ -2,9 +2,10 @@
 
 use anyhow::{Result, ensure};
 use hibernal_hw_tests::{Guest, eventually};
+use serde_json::json;
 use tokio::time::Instant;
 
-use crate::support::{Lab, fixed, millis, with_env};
+use crate::support::{Lab, fixed, millis, seconds, with_env};
 
 const MIB: f64 = (1 << 20) as f64;
 const WRITTEN: &str = "hibernal_swap_written_bytes_total";
@@ -63,4 +64,28 @@ async fn swapping_keeps_to_its_rate_and_to_the_flash_budget_across_a_crash() -> 
     let second_run = settled(&lab, 3.0).await?;
     assert!(first_run > 6.0 * MIB && first_run + second_run <= 8.0 * MIB, "wrote {first_run}, then {second_run}");
     ring.send().await.map(drop)
+}
+
+/// What a guest that holds and changes so many MiB on a 2 s timer has written after a minute, and at least one swap.
+async fn written_in_a_minute(class: &str, held: u32, changed: u32) -> Result<f64> {
+    let lab = lab_with(&["--disk-class", class]).await?;
+    let probe = lab.probe("ticking", &[&format!("churn {held} {changed}")], json!({})).await?;
+    probe.ready(&lab.cluster).await?;
+    let minute = tokio::time::sleep(seconds(60));
+    eventually("a swap", async || {
+        ensure!(lab.host.metrics().await?.swap_outs(&probe)? > 0);
+        Ok(())
+    })
+    .await?;
+    minute.await;
+    assert_eq!(probe.status(&lab.cluster).await?.restarts, 0);
+    Ok(lab.host.metrics().await?.sum(WRITTEN) / MIB)
+}
+
+#[tokio::test]
+async fn a_guest_on_a_short_timer_writes_at_most_twice_its_dirty_pages_in_a_minute() -> Result<()> {
+    let (large, changing) = tokio::try_join!(written_in_a_minute("flash", 48, 0), written_in_a_minute("ssd", 4, 4))?;
+    println!("48 MiB on flash wrote {large:.1} MiB, and 4 MiB that change on ssd {changing:.1} MiB");
+    assert!((48.0..=96.0).contains(&large) && (4.0..=8.0).contains(&changing));
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! A guest acts as its own ServiceAccount, and as nobody else.
+//! A guest acts as its own ServiceAccount, and as whom RBAC lets that impersonate.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::authentication::v1::TokenRequest;
@@ -17,12 +17,8 @@ async fn an_operator_gets_403_where_it_has_no_right_whatever_headers_it_sends() 
     lab.cluster.apply(&config_map("notice", json!({}))).await?;
     let modest = lab.cluster.service_account(NAMESPACE, "modest").await?;
     lab.cluster.grant(&modest, Some(NAMESPACE), "", "configmaps", &["get"]).await?;
-    // These rights would let the headers below work, if the gateway passed them on.
     let mighty = lab.cluster.service_account(NAMESPACE, "mighty").await?;
     lab.cluster.grant(&mighty, Some(NAMESPACE), "", "secrets", &["get"]).await?;
-    for resource in ["users", "groups", "serviceaccounts"] {
-        lab.cluster.grant(&modest, None, "", resource, &["impersonate"]).await?;
-    }
     let token = token_of(&lab, "mighty").await?;
 
     let attempts = [

@@ -27,22 +27,6 @@ fn slice(namespace: &str, name: &str) -> Value {
     named("discovery.k8s.io/v1", "EndpointSlice", namespace, name)
 }
 
-/// Where a Service's port leads, found as kube-proxy finds it.
-pub async fn endpoint(lab: &Lab, namespace: &str, name: &str, port: u16) -> Result<SocketAddr> {
-    eventually(&format!("an endpoint of {name}"), async || {
-        let service = lab.cluster.get(&named("v1", "Service", namespace, name)).await?;
-        let slice = lab.cluster.get(&slice(namespace, name)).await?;
-        ensure!(slice["metadata"]["labels"]["kubernetes.io/service-name"] == name);
-        let find = |ports: &Value, key: &str, value: &Value| {
-            ports.as_array().into_iter().flatten().find(|found| found[key] == *value).cloned().context("no such port")
-        };
-        let port = find(&slice["ports"], "name", &find(&service["spec"]["ports"], "port", &port.into())?["name"])?;
-        Ok(format!("{}:{}", slice["endpoints"][0]["addresses"][0].as_str().unwrap_or_default(), port["port"])
-            .parse()?)
-    })
-    .await
-}
-
 async fn body(mut stream: impl AsyncRead + AsyncWrite + Unpin, path: &str) -> Result<String> {
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
     let mut response = String::new();
@@ -75,7 +59,7 @@ async fn two_operators_serve_the_same_port_from_swap_and_their_services_follow_t
         let one = lab.probe("one", &["serve 8080 first"], spec.clone()).await?;
         let two = lab.probe("two", &["serve 8080 second"], spec.clone()).await?;
         let (first, second) =
-            (endpoint(&lab, NAMESPACE, "one", 8080).await?, endpoint(&lab, NAMESPACE, "two", 8080).await?);
+            (lab.cluster.endpoint(NAMESPACE, "one", 8080).await?, lab.cluster.endpoint(NAMESPACE, "two", 8080).await?);
         assert!(first.ip().to_string() == ADDRESS && first.port() != second.port());
         let before = lab.host.swapped(&[one.clone(), two.clone()]).await?;
         assert_eq!(get(first, "/").await?, "first");
@@ -104,13 +88,13 @@ async fn two_operators_serve_the_same_port_from_swap_and_their_services_follow_t
         assert_eq!(eventually("the port to open again", async || get(second, "/").await).await?, "third");
         assert_eq!(lab.cluster.get(&slice(NAMESPACE, "two")).await?, written);
         lab.cluster.delete(&service("two")).await?;
-        assert_eq!(endpoint(&lab, NAMESPACE, "two", 8080).await?, second);
+        assert_eq!(lab.cluster.endpoint(NAMESPACE, "two", 8080).await?, second);
 
         let two = two.with(json!({"suspend": true})).apply(&lab.cluster).await?;
         gone(&lab, &slice(NAMESPACE, "two")).await?;
         assert!(TcpStream::connect(second).await.is_err() && lab.cluster.get(&service("two")).await.is_ok());
         let two = two.with(json!({"suspend": false})).apply(&lab.cluster).await?;
-        assert_eq!(get(endpoint(&lab, NAMESPACE, "two", 8080).await?, "/").await?, "third");
+        assert_eq!(get(lab.cluster.endpoint(NAMESPACE, "two", 8080).await?, "/").await?, "third");
         lab.cluster.delete(&two.manifest()).await?;
         lab.probe("one", &[], json!({})).await?;
         for object in [service("one"), slice(NAMESPACE, "one"), service("two"), slice(NAMESPACE, "two")] {
@@ -179,7 +163,7 @@ async fn certificates_are_injected_and_renewed_with_no_failed_call() -> Result<(
         let spec = listening(json!({"port": 9443, "servicePort": 443, "tls": true}));
         let operator = lab.probe("secure", &["serve 9443 hello"], spec).await?;
         operator.ready(&lab.cluster).await?;
-        let address = endpoint(&lab, NAMESPACE, "secure", 443).await?;
+        let address = lab.cluster.endpoint(NAMESPACE, "secure", 443).await?;
         lab.cluster.apply(&webhooks()).await?;
 
         let hooked = async || call(address, &lab.cluster.get(&webhooks()).await?["webhooks"][0]["clientConfig"]).await;

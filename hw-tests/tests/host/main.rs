@@ -9,6 +9,7 @@ mod isolation;
 mod lifecycle;
 mod listening;
 mod native;
+mod pods;
 mod prediction;
 mod pressure;
 mod recovery;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use hibernal_hw_tests::{Authority, Operator, cache_dir, digest, eventually, eventually_within, isolated, repository};
 use serde_json::{Value, json};
 
-use crate::listening::{endpoint, get};
+use crate::listening::get;
 use crate::server::Server;
 use crate::support::{Lab, seconds};
 
@@ -55,7 +55,7 @@ async fn install(lab: &Lab, ports: [u16; 2]) -> Result<Operator> {
         },
     }));
     let operator = operator.apply(&lab.cluster).await?;
-    let probes = endpoint(lab, FETCHER, FETCHER, 8081).await?;
+    let probes = lab.cluster.endpoint(FETCHER, FETCHER, 8081).await?;
     eventually("its readiness probe", async || {
         ensure!(get(probes, "/readyz").await? == "ok");
         Ok(())
@@ -120,7 +120,7 @@ async fn a_kubebuilder_operator_misses_no_run_and_answers_its_webhook_from_swap(
             assert!(failed.as_ref().is_err_and(|error| error.contains(cause)), "{failed:?}");
         }
         assert!(unlisted.requests().is_empty());
-        let metrics = get(endpoint(&lab, FETCHER, FETCHER, 8080).await?, "/metrics").await?;
+        let metrics = get(lab.cluster.endpoint(FETCHER, FETCHER, 8080).await?, "/metrics").await?;
         assert!(metrics.contains("controller_runtime_reconcile_total"), "{metrics}");
 
         keeps_its_schedule(&lab, &operator, url(&known, 300_000)).await?;

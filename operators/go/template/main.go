@@ -14,8 +14,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/log/zap"
 	metrics "sigs.k8s.io/controller-runtime/pkg/metrics/server"
-
-	"hibernal.dev/operators/go/hibernal"
 )
 
 func main() {
@@ -34,7 +32,7 @@ func run(metricsAddress string) error {
 	if err := corev1.AddToScheme(scheme); err != nil {
 		return err
 	}
-	manager, err := ctrl.NewManager(hibernal.GetConfigOrDie(), ctrl.Options{
+	manager, err := ctrl.NewManager(ctrl.GetConfigOrDie(), ctrl.Options{
 		Scheme:  scheme,
 		Metrics: metrics.Options{BindAddress: metricsAddress},
 		// Watching only its own ConfigMaps lets the operator sleep through changes to others.

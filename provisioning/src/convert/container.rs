@@ -104,7 +104,8 @@ fn read_probe(operator: &mut Operator, probe: &Value) {
         let mut value = value.clone();
         match field {
             "exec" | "grpc" => {
-                return operator.refuse(&format!("readinessProbe.{field}"), "only httpGet and tcpSocket can be checked");
+                return operator
+                    .refuse(&format!("readinessProbe.{field}"), "only httpGet and tcpSocket can be checked");
             }
             "terminationGracePeriodSeconds" => continue,
             "httpGet" | "tcpSocket" => {

@@ -20,6 +20,8 @@ const LOCK: &str = include_str!("../../../Cargo.lock");
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/carried.rs"));
 /// The project's name in the templates.
 const PLACEHOLDER: &str = "my-operator";
+const RUST_HELPER_NOTE: &str =
+    " `hibernal-helper/` is a library that makes the\nclient; commit it, and update it with `hibernal adopt`.";
 
 /// A file's path in a project, and its text.
 pub type File = (String, String);
@@ -49,11 +51,12 @@ pub fn helper(language: Language) -> Vec<File> {
 
 /// A new project, without the helper. Its libraries are locked to the versions that Hibernal is tested with.
 pub fn template(language: Language, name: &str) -> Vec<File> {
-    let (own, test, run) = match language {
-        Language::Rust => ("rust/template/", "cargo test", "cargo run"),
-        Language::Go => ("go/template/", "go test", "go run ."),
+    let (own, test, run, about_helper) = match language {
+        Language::Rust => ("rust/template/", "cargo test", "cargo run", RUST_HELPER_NOTE),
+        Language::Go => ("go/template/", "go test", "go run .", ""),
     };
     let fill = |(path, text): File| {
+        let text = text.replace("HELPER-NOTE", about_helper);
         let path = if path == "gitignore" { ".gitignore" } else { path.trim_end_matches(".in") };
         (path.to_owned(), text.replace("TEST-COMMAND", test).replace("RUN-COMMAND", run).replace(PLACEHOLDER, name))
     };
@@ -62,8 +65,7 @@ pub fn template(language: Language, name: &str) -> Vec<File> {
         Language::Rust => vec![("Cargo.lock".into(), registry_packages(LOCK))],
         Language::Go => {
             let own = GO_MOD.replacen(GO_MODULE, &format!("example.com/{name}"), 1);
-            let helper = format!("\nrequire {GO_MODULE} v0.0.0\n\nreplace {GO_MODULE} => ./{HELPER}\n");
-            vec![("go.mod".into(), own + &helper), ("go.sum".into(), GO_SUM.into())]
+            vec![("go.mod".into(), own), ("go.sum".into(), GO_SUM.into())]
         }
     };
     files.chain(locks).collect()
@@ -133,7 +135,7 @@ mod tests {
     fn a_new_project_refers_to_nothing_outside_it() {
         for language in [Language::Rust, Language::Go] {
             for (path, text) in template(language, "shed").into_iter().chain(helper(language)) {
-                assert!(!text.contains(PLACEHOLDER) && !text.contains("-COMMAND"), "{path}");
+                assert!(!text.contains(PLACEHOLDER) && !text.contains("-COMMAND") && !text.contains("-NOTE"), "{path}");
                 assert!(!path.ends_with(".toml") || !(text.contains("../") || text.contains("workspace =")), "{path}");
             }
         }

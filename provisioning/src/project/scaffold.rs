@@ -27,7 +27,7 @@ pub struct NewArgs {
     folder: PathBuf,
 }
 
-/// Add the helper library to an existing operator, or update it
+/// Add the helper library to an existing operator, or update it. A Go operator needs none: see `build --package`
 #[derive(clap::Args)]
 pub struct AdoptArgs {
     /// The operator's name [default: the folder's]
@@ -49,7 +49,8 @@ pub fn new(NewArgs { lang, name, folder }: &NewArgs) -> Result<()> {
         );
     }
     let name = chosen_name(name.as_deref(), &folder.canonicalize().unwrap_or_else(|_| folder.clone()))?;
-    write(folder, carried::template(*lang, &name).into_iter().chain(carried::helper(*lang)))?;
+    let helper = (*lang == Language::Rust).then(|| carried::helper(*lang)).unwrap_or_default();
+    write(folder, carried::template(*lang, &name).into_iter().chain(helper))?;
     terminal::print(&format!("made the operator {name} in {shown}\nThere, run `hibernal build` and `hibernal push`."))
 }
 

@@ -24,22 +24,18 @@ fn account(scene: &Scene) -> Value {
 }
 
 #[test]
-fn a_guest_is_its_service_account_whatever_headers_it_sends() -> Result<()> {
+fn a_guest_is_its_service_account_whatever_credentials_it_sends() -> Result<()> {
     run(Timing::default(), async |cluster, scene| {
-        // Both ways of becoming someone else would work if the headers got through.
         let reader = cluster.service_account(&scene.namespace, "reader").await?;
         cluster.grant(&reader, Some(&scene.namespace), "", "secrets", &["list"]).await?;
-        cluster.grant(&scene.user, None, "", "serviceaccounts", &["impersonate"]).await?;
         let minting = Request::post(scene.path("serviceaccounts/reader/token"));
         let (_, minted) = call(&cluster.client(), minting, &json!({"spec": {}})).await?;
         let bearer = format!("Bearer {}", minted["status"]["token"].as_str().unwrap());
 
-        let claims: [&[(&str, &str)]; 7] = [
+        let claims: [&[(&str, &str)]; 5] = [
             &[],
-            &[("Authorization", &bearer)],
-            &[("Authorization", ""), ("Authorization", &bearer), ("Proxy-Authorization", &bearer)],
+            &[("Authorization", "Bearer placeholder"), ("Proxy-Authorization", &bearer)],
             &[("Connection", "authorization")],
-            &[("Impersonate-User", &reader), ("IMPERSONATE-GROUP", "system:masters"), ("Impersonate-Uid", "1")],
             &[("X-Remote-User", FRONT_PROXY_USER), ("X-Remote-Group", "system:masters")],
             &[("Sec-WebSocket-Protocol", "base64url.bearer.authorization.k8s.io.YQ, base64.binary.k8s.io")],
         ];
@@ -48,6 +44,33 @@ fn a_guest_is_its_service_account_whatever_headers_it_sends() -> Result<()> {
             let (_, refusal) = call(&scene.guest, claiming().uri(scene.path("secrets")), &Value::Null).await?;
             assert_failure(&refusal, 403, "Forbidden");
             assert_eq!(who_am_i(&scene, claiming()).await?["username"], scene.user, "with {headers:?}");
+        }
+        let as_other =
+            Request::get(scene.path("configmaps")).header("Authorization", "").header("Authorization", &bearer);
+        let (_, refusal) = call(&scene.guest, as_other, &Value::Null).await?;
+        assert_failure(&refusal, 403, "Forbidden");
+        assert!(refusal["message"].to_string().contains(&reader), "{refusal}");
+        Ok(())
+    })
+}
+
+#[test]
+fn impersonation_is_honoured_under_rbac() -> Result<()> {
+    run(Timing::default(), async |cluster, scene| {
+        let tenant = cluster.service_account(&scene.namespace, "tenant").await?;
+        let as_tenant =
+            || Request::builder().header("Impersonate-User", &tenant).header("Connection", "impersonate-user");
+        let refusal = async |target: String| {
+            let (_, refusal) = call(&scene.guest, as_tenant().uri(target), &Value::Null).await?;
+            assert_failure(&refusal, 403, "Forbidden");
+            anyhow::Ok(refusal["message"].to_string())
+        };
+        assert!(refusal(scene.path("configmaps")).await?.contains("cannot impersonate"));
+
+        cluster.grant(&scene.user, Some(&scene.namespace), "", "serviceaccounts", &["impersonate"]).await?;
+        assert_eq!(who_am_i(&scene, as_tenant()).await?["username"], tenant);
+        for target in ["configmaps", "configmaps?watch=true"] {
+            assert!(refusal(scene.path(target)).await?.contains(&tenant), "{target} ran with the operator's rights");
         }
         Ok(())
     })

@@ -1,5 +1,6 @@
 //! The gateway against a real API server, behind a relay that can cut and stall its connections.
 
+mod elections;
 mod equivalence;
 mod fence;
 mod identity;

@@ -79,6 +79,25 @@ fn the_newest_bookmark_comes_just_before_the_guests_timeout() -> Result<()> {
 }
 
 #[test]
+fn a_held_timeout_ends_the_watch_only_when_the_guest_wakes_and_loses_no_event() -> Result<()> {
+    run(brief_legs(), async |cluster, scene| {
+        let start = scene.touch(cluster, "a").await?;
+        scene.gateway.hold_timeouts(true);
+        scene.gateway.set_asleep(true);
+        let query = format!("resourceVersion={start}&timeoutSeconds=1");
+        let mut events = scene.watch(&query).await?;
+        let direct = format!("{}?watch=1&resourceVersion={start}&timeoutSeconds=3", scene.path("configmaps"));
+        assert_eq!(Events::open(&cluster.client(), &direct, JSON).await?.next().await?, None);
+
+        let changed = scene.touch(cluster, "a").await?;
+        assert_eq!(version(&events.event().await?["object"]), changed);
+        scene.gateway.set_asleep(false);
+        assert_eq!(events.next().await?, None);
+        Ok(())
+    })
+}
+
+#[test]
 fn a_stock_watcher_renews_in_its_sleep_without_a_relist() -> Result<()> {
     run(brief_legs(), async |cluster, scene| {
         let api = Api::<ConfigMap>::namespaced(scene.guest.clone(), &scene.namespace);

@@ -1,7 +1,8 @@
 //! Makes an ordinary [`kube::Client`], in Hibernal or natively.
 //!
 //! Call [`client`] where you would call `Client::try_default`, on a `current_thread` tokio runtime. Nothing else about
-//! an operator changes. [`http_client`] and [`connect`] reach outside services, and [`TcpListener`] serves a port.
+//! an operator changes. [`http_client`] and [`connect`] reach outside services, and [`TcpListener`] and [`serve`]
+//! answer on a port.
 //!
 //! ```no_run
 //! #[tokio::main(flavor = "current_thread")]
@@ -19,12 +20,14 @@ mod guest;
 #[cfg(target_os = "wasi")]
 mod listener;
 mod outside;
+mod server;
 
 use kube::{Client, Config};
 
 #[cfg(target_os = "wasi")]
 pub use listener::TcpListener;
 pub use outside::{HttpClient, connect, http_client};
+pub use server::serve;
 #[cfg(not(target_os = "wasi"))]
 pub use tokio::net::TcpListener;
 

@@ -16,6 +16,8 @@
 //! | `lookup NAME`, `exchange HOST:PORT` | Gives a name's addresses, or the reply to a line |
 //! | `fetch URL` | Gives the body, by the helper's client |
 //! | `serve PORT TEXT` | Answers every HTTP request with the text, for ever |
+//! | `count PORT` | Serves, with axum, `/healthz`, `/count`, and at `/metrics` how often that was called |
+//! | `churn MIB MIB` | Holds so much random memory, and changes so much of it every two seconds, for ever |
 //! | `sockets COUNT` | Gives how many connections to the gateway it could hold, of that many |
 //! | `keep STEP` | Keeps that step's text in memory, and gives only its length |
 //! | `await PATH` | Sleeps until the file exists |
@@ -68,6 +70,9 @@ fn perform(step: &str) -> Outcome {
         "exchange" => network::exchange(rest)?,
         "fetch" => network::fetch(rest)?,
         "serve" => network::serve(first.parse()?, second)?,
+        #[cfg(target_os = "wasi")]
+        "count" => network::count(rest.parse()?)?,
+        "churn" => churn(first.parse()?, second.parse()?),
         "gateway" => gateway()?.to_string(),
         "request" => request(rest)?,
         "connect" => TcpStream::connect(rest.parse::<SocketAddr>()?)?.write(b"probe")?.to_string(),
@@ -98,6 +103,15 @@ fn perform(step: &str) -> Outcome {
         "trap" => process::abort(),
         _ => return Err(format!("unknown step {verb:?}").into()),
     })
+}
+
+fn churn(held_mib: usize, changed_mib: usize) -> ! {
+    let (mut random, mut heap) = (fastrand::Rng::with_seed(1), vec![0; held_mib << 20]);
+    random.fill(&mut heap);
+    loop {
+        thread::sleep(Duration::from_secs(2));
+        random.fill(&mut black_box(&mut heap)[..changed_mib << 20]);
+    }
 }
 
 fn list(path: &str) -> Outcome {

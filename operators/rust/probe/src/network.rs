@@ -50,3 +50,20 @@ pub fn serve(port: u16, text: &str) -> Outcome {
         }
     })
 }
+
+#[cfg(target_os = "wasi")]
+pub fn count(port: u16) -> Outcome {
+    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+    use axum::routing::get;
+
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    let routes = axum::Router::new()
+        .route("/healthz", get(async || "ok"))
+        .route("/count", get(async || COUNT.fetch_add(1, Relaxed).to_string()))
+        .route("/metrics", get(async || COUNT.load(Relaxed).to_string()));
+    block_on(async {
+        hibernal_operator::serve(TcpListener::bind(SocketAddr::from(([0, 0, 0, 0], port))).await?, routes).await?;
+        Ok(String::new())
+    })
+}
