@@ -13,22 +13,19 @@ const INJECT_FROM: [&str; 2] = ["cert-manager.io/inject-ca-from", "cert-manager.
 
 /// `output` has what becomes of each of `objects`, and null for one that is left out.
 pub fn replace(operator: &mut Operator, objects: &[Manifest], output: &mut [Value], keep_cert_manager: bool) {
-    let namespace = operator.namespace.clone();
     let of_kind = |kind| objects.iter().enumerate().filter(move |(_, object)| object.is(GROUP, kind));
-    for (place, certificate) in of_kind("Certificate").filter(|(_, object)| object.namespace() == namespace) {
+    for (place, certificate) in of_kind("Certificate") {
         let spec = &certificate.value()["spec"];
-        let Some(volume) = items(&operator.spec["volumes"]).position(|volume| holds(volume, &spec["secretName"]))
-        else {
-            continue;
-        };
-        let sources = [certificate.name(), text(&spec["secretName"])].map(|name| format!("{namespace}/{name}"));
+        let volume = items(&operator.spec["volumes"]).position(|volume| holds(volume, &spec["secretName"]));
+        let Some(volume) = volume.filter(|_| operator.is_beside(certificate)) else { continue };
+        let namespace = operator.namespace.clone();
         let is_injected = |object: &Manifest| {
-            INJECT_FROM
-                .iter()
-                .zip(&sources)
-                .any(|(key, source)| object.value()["metadata"]["annotations"][key] == *source)
+            INJECT_FROM.iter().zip([certificate.name(), text(&spec["secretName"])]).any(|(key, name)| {
+                let source = text(&object.value()["metadata"]["annotations"][key]).split_once('/');
+                source.is_some_and(|source| source.1 == name && (namespace.is_empty() || source.0 == namespace))
+            })
         };
-        let is_issuer = |issuer: &Manifest| issuer.namespace() == namespace && names(&spec["issuerRef"], issuer);
+        let is_issuer = |issuer: &Manifest| operator.is_beside(issuer) && names(&spec["issuerRef"], issuer);
         let issuer =
             of_kind("Issuer").find(|(_, issuer)| is_issuer(issuer) && issuer.value()["spec"]["selfSigned"].is_object());
 

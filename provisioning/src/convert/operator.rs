@@ -7,7 +7,7 @@ use hibernal_bundle::Manifest;
 use kube::Resource;
 use serde_json::{Map, Value, json};
 
-use super::{fields, pod};
+use super::{fields, pod, text};
 use crate::bundle::check_fields;
 
 /// Annotations that describe the Deployment's own history.
@@ -18,6 +18,7 @@ pub struct Operator {
     /// Where the Deployment stands among the objects.
     pub place: usize,
     pub name: String,
+    /// Empty if it is left to whoever applies the manifests.
     pub namespace: String,
     metadata: Value,
     pub spec: Value,
@@ -39,7 +40,7 @@ impl Operator {
         let mut operator = Self {
             place,
             name: deployment.name().into(),
-            namespace: deployment.namespace().into(),
+            namespace: text(&own["namespace"]).into(),
             metadata: own.clone(),
             spec: json!({"module": module}),
             pod_labels: template["labels"].clone(),
@@ -80,6 +81,12 @@ impl Operator {
             }
         }
         pod::read(self, &spec["template"]["spec"], drop_containers);
+    }
+
+    /// Whether `object` will be in the same namespace. Charts often state that for only some of their objects.
+    pub fn is_beside(&self, object: &Manifest) -> bool {
+        let other = text(&object.value()["metadata"]["namespace"]);
+        other == self.namespace || other.is_empty() || self.namespace.is_empty()
     }
 
     pub fn leave_out(&mut self, field: &str, reason: &'static str) {

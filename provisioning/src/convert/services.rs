@@ -27,8 +27,8 @@ fn selects(selector: &Value, labels: &Value) -> bool {
 
 /// `output` has what becomes of each of `objects`.
 pub fn connect(operator: &mut Operator, objects: &[Manifest], output: &mut [Value]) {
-    let namespace = operator.namespace.clone();
-    let neighbours = || objects.iter().enumerate().filter(|(_, object)| object.namespace() == namespace);
+    let neighbours: Vec<_> = objects.iter().enumerate().filter(|(_, object)| operator.is_beside(object)).collect();
+    let neighbours = || neighbours.iter().copied();
     for (place, object) in neighbours() {
         let spec = &object.value()["spec"];
         let picks_it = |at: &str| object.value().pointer(at).is_some_and(|it| selects(it, &operator.pod_labels));

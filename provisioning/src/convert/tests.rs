@@ -134,6 +134,14 @@ fn a_service_is_kept_and_the_host_takes_over_a_self_signed_certificate() {
 }
 
 #[test]
+fn objects_that_state_no_namespace_are_the_operators_and_those_of_another_are_not() {
+    let (objects, _) = with_webhook(&WEBHOOK.replace(", namespace: shop", ""), &Choices::default());
+    assert_eq!(objects[0], with_webhook(WEBHOOK, &Choices::default()).0[0]);
+    let (objects, _) = with_webhook(&WEBHOOK.replace("namespace: shop", "namespace: other"), &Choices::default());
+    assert!(objects.len() == 5 && objects[0]["spec"].get("network").is_none(), "{objects:?}");
+}
+
+#[test]
 fn any_other_certificate_is_left_to_cert_manager() {
     let (keep, default) = (Choices { keep_cert_manager: true, ..Choices::default() }, Choices::default());
     for (others, choices) in [

@@ -172,7 +172,15 @@ pub fn to_json(value: &Value) -> String {
 /// YAML; in its JSON form if that is what it takes to escape a character.
 pub fn to_yaml(value: &Value) -> String {
     let plain = |yaml: &String| yaml.chars().all(|character| character == '\n' || !drives_terminal(character));
-    let yaml = serde_saphyr::to_string(value).ok().filter(plain);
+    // kubectl takes a tab at the start of a block of text for indentation, and refuses it.
+    let starts_with_tab = |yaml: &String| {
+        let lines: Vec<_> =
+            yaml.lines().map(|line| line.trim_start_matches(' ')).filter(|line| !line.is_empty()).collect();
+        lines
+            .windows(2)
+            .any(|pair| pair[0].trim_end_matches(['-', '+']).ends_with(['|', '>']) && pair[1].starts_with('\t'))
+    };
+    let yaml = serde_saphyr::to_string(value).ok().filter(|yaml| plain(yaml) && !starts_with_tab(yaml));
     yaml.map_or_else(|| to_json(value), |yaml| yaml.strip_suffix('\n').unwrap_or(&yaml).to_owned())
 }
 
@@ -237,6 +245,13 @@ mod tests {
             assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), value);
             assert_eq!(serde_saphyr::from_str::<Value>(&yaml).unwrap(), value, "{yaml}");
         }
+    }
+
+    #[test]
+    fn text_that_starts_with_a_tab_is_not_written_as_a_block() {
+        assert!(
+            to_yaml(&json!({"a": "\tb\nc"})).starts_with('{') && to_yaml(&json!({"a": "b\n\tc"})).starts_with("a: |")
+        );
     }
 
     #[test]

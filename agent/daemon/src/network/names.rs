@@ -1,12 +1,16 @@
 //! Resolves the names of Services as the cluster's DNS would, which the host does not use and a device may not run.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use hibernal_net::{CLUSTER_DOMAIN, InCluster};
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::ListParams;
 use kube::{Api, Client};
+
+/// How long a name that may be outside the cluster waits for the API server.
+const SHORT_NAME_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 struct Name<'a> {
@@ -42,7 +46,14 @@ pub async fn find(client: &Client, namespace: &str, name: &str) -> kube::Result<
 async fn find_once(client: &Client, own: &str, text: &str) -> kube::Result<InCluster> {
     let outside = InCluster::Outside(text.into());
     let Some(name) = parse(text, own) else { return Ok(outside) };
-    let spec = match Api::<Service>::namespaced(client.clone(), name.namespace).get_opt(name.service).await {
+    let services = Api::<Service>::namespaced(client.clone(), name.namespace);
+    let lookup = services.get_opt(name.service);
+    let found = if name.is_full {
+        lookup.await
+    } else {
+        tokio::time::timeout(SHORT_NAME_WAIT, lookup).await.unwrap_or(Ok(None))
+    };
+    let spec = match found {
         Ok(Some(service)) => service.spec.unwrap_or_default(),
         // Names outside must not depend on the API server.
         _ if !name.is_full => return Ok(outside),
