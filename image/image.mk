@@ -40,7 +40,7 @@ known-board:
 	$(if $(MACHINE),@:,$(error unknown BOARD '$(BOARD)'; choose from $(notdir $(wildcard image/boards/*))))
 
 # The tests of agent/device run the programs that it runs on a device.
-test: device-tools
+check test: device-tools
 device-tools:
 	bash -c 'source image/lib.sh && need sqlite3:sqlite3 sfdisk:fdisk rauc:rauc mksquashfs:squashfs-tools'
 

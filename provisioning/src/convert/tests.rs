@@ -205,9 +205,10 @@ fn no_value_in_any_place_causes_a_panic() {
         }
     }
     let pod = json!({"volumes": [{"name": "certs", "secret": {"secretName": "tls"}}]});
-    let container = json!({"readinessProbe": {"httpGet": {"port": 1}}, "resources": {"limits": {"cpu": 1}}, "volumeMounts": [{"name": "certs"}]});
+    let container = json!({"readinessProbe": {"httpGet": {"port": 1}}, "resources": {"limits": {"cpu": 1}}, "volumeMounts": [{"name": "certs", "mountPath": "/c"}]});
     let mut sound = parse_manifests_from(WEBHOOK.replace("https", "1").as_bytes(), Path::new("others")).unwrap();
     sound.push(deployment("a", pod, container));
+    convert(sound.clone(), &[module(None)], &Choices::default()).unwrap();
     let outcomes = (0..150).map(|seed| {
         let (mut random, mut values) = (fastrand::Rng::with_seed(seed), json!(sound));
         (0..2).for_each(|_| damage(&mut values[random.usize(..sound.len())], &mut random));
