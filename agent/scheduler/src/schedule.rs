@@ -143,9 +143,9 @@ impl Schedule {
         !slack.is_zero() && self.deadlines.housekeeping.is_some_and(|tick| tick <= now + slack)
     }
 
-    /// When it last had outside work, and when it last ran.
-    pub fn last_work_and_run(&self) -> (Time, Time) {
-        (self.last_work, self.last_run)
+    /// When it last had outside work.
+    pub fn last_work(&self) -> Time {
+        self.last_work
     }
 
     /// The share of its dirty pages that a swap-out at `now` may write again. A sleep whose end is known must be long

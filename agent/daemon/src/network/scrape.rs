@@ -1,4 +1,4 @@
-//! Answers a scrape of a sleeping guest's metrics with its last reply, since none can have changed.
+//! Answers a scrape of a sleeping guest's metrics with its last reply, while none of its own code has run.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::{Frame, Incoming};
 use parking_lot::Mutex;
 
-/// Past this age a reply is fetched again, for the metrics that follow the clock.
+/// Past this age a reply is fetched again, for the metrics that follow the clock or libraries' upkeep.
 const MAX_AGE: Duration = Duration::from_secs(300);
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const MAX_REPLIES: usize = 4;

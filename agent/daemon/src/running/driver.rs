@@ -185,6 +185,7 @@ impl Driver {
         }
         let alarm = timers::report(timers, self.host.clock, &mut self.running.schedule());
         *self.running.alarm.lock() = alarm;
+        self.running.own_runs.lock().blocked(timers, self.host.clock, self.host.clock.now());
         let mut whereabouts = self.running.whereabouts.lock();
         if matches!(*whereabouts, Whereabouts::Busy) {
             *whereabouts = Whereabouts::Blocked;
@@ -204,7 +205,7 @@ impl Driver {
             let mut plan = self.running.schedule().plan(now);
             let mut probe_at = None;
             if let Some(prober) = self.prober.as_mut().filter(|_| self.swapped.is_none()) {
-                let (last_work, _) = self.running.schedule().last_work_and_run();
+                let last_work = self.running.schedule().last_work();
                 probe_at = prober.tend(now, last_work, &mut plan, &signal);
                 self.set_health(self.readiness());
             }

@@ -11,7 +11,7 @@ use hibernal_scheduler::{Candidate, Policy, Schedule, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::signal::{Flag, Signal};
-use super::timers::Alarm;
+use super::timers::{Alarm, OwnRuns};
 use crate::launch::Tuning;
 use crate::traffic::{Source, Traffic};
 
@@ -39,6 +39,7 @@ pub struct Running {
     pub(super) gateway: Gateway,
     /// The first timer that it will not sleep through.
     pub(super) alarm: Mutex<Option<Alarm>>,
+    pub(super) own_runs: Mutex<OwnRuns>,
     pub(super) signal: Arc<Signal>,
     pub(super) meter: Meter,
     /// The limit, in cores.
@@ -54,6 +55,7 @@ impl Running {
             traffic,
             gateway,
             alarm: Mutex::default(),
+            own_runs: Mutex::new(OwnRuns::NONE),
             signal: Arc::default(),
             meter,
             cpu: Mutex::new(cpu),
@@ -66,9 +68,10 @@ impl Running {
         self.traffic.schedule.lock()
     }
 
-    /// Whether the guest is asleep, and has done nothing since a request but answer it.
+    /// Whether the guest is asleep, and has done nothing since a request but answer it, and its libraries' upkeep.
     pub fn has_slept_since(&self, (asked, answered): (Time, Time)) -> bool {
-        let (worked, ran) = self.schedule().last_work_and_run();
+        let worked = self.schedule().last_work();
+        let ran = self.own_runs.lock().last;
         matches!(*self.whereabouts.lock(), Whereabouts::Asleep { .. }) && worked < asked && ran <= answered + AFTERMATH
     }
 

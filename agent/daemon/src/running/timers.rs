@@ -9,9 +9,10 @@ use hibernal_scheduler::{Purpose, Schedule, Ticker, Time, Timers};
 
 use crate::clock::Clock;
 
+const RENEW: &str = "k8s.io/client-go/tools/leaderelection.(*LeaderElector).renew";
 /// The starts of the names of library functions whose timers have a known purpose. `docs/porting.md` lists them.
 const PURPOSES: [(&str, Purpose); 13] = [
-    ("k8s.io/client-go/tools/leaderelection.(*LeaderElector).renew", Purpose::Recheck),
+    (RENEW, Purpose::Recheck),
     ("k8s.io/client-go/tools/cache.(*Reflector).resyncChan", Purpose::Recheck),
     ("k8s.io/client-go/util/workqueue.newDelayingQueue", Purpose::Upkeep),
     ("k8s.io/client-go/util/workqueue.(*Type).updateUnfinishedWorkLoop", Purpose::Upkeep),
@@ -51,10 +52,34 @@ impl fmt::Display for Alarm {
     }
 }
 
+/// When a guest's timers last ran its own code, and not only a library's upkeep or a leader's renewal.
+pub struct OwnRuns {
+    pub last: Time,
+    next: Option<Time>,
+}
+
+impl OwnRuns {
+    pub const NONE: Self = Self { last: Time::ZERO, next: None };
+
+    /// The guest has run, and blocked on `timers` at `now`.
+    pub fn blocked(&mut self, timers: &hibernal_sandbox::Timers, clock: Clock, now: Time) {
+        if self.next.is_some_and(|due| due <= now) {
+            self.last = now;
+        }
+        let own = timers.listed.iter().filter(|timer| !matches!(known(timer), Some((RENEW, _) | (_, Purpose::Upkeep))));
+        self.next = own.map(|timer| timer.next).chain(timers.exact).min().map(|at| clock.time(at));
+    }
+}
+
+/// The timer's row in [`PURPOSES`].
+fn known(timer: &Timer) -> Option<(&'static str, Purpose)> {
+    let function = timer.function.as_ref()?;
+    PURPOSES.into_iter().find(|(start, _)| function.starts_with(start))
+}
+
 /// The timer as a ticker, unless it is a deadline.
 fn ticker(timer: &Timer, clock: Clock) -> Option<Ticker> {
-    let known = PURPOSES.iter().find(|(start, _)| timer.function.as_ref().is_some_and(|name| name.starts_with(start)));
-    let (next, purpose) = (clock.time(timer.next), known.map_or(Purpose::Unknown, |(_, purpose)| *purpose));
+    let (next, purpose) = (clock.time(timer.next), known(timer).map_or(Purpose::Unknown, |(_, purpose)| purpose));
     let last = timer.last_tick.map(|tick| clock.time(tick)).or((purpose == Purpose::Upkeep).then_some(Time::ZERO))?;
     Some(Ticker { next, period: timer.period, last, purpose })
 }
@@ -89,8 +114,6 @@ mod tests {
 
     use super::*;
 
-    const RENEW: &str = "k8s.io/client-go/tools/leaderelection.(*LeaderElector).renew";
-
     /// The second at which a guest must wake, and for what. Its one timer is due at `period`.
     fn alarm(function: &str, period: u64, repeats: bool, awaited: Option<u64>) -> Option<(u64, String)> {
         let (clock, start) = (Clock::start(), Instant::now() + JUST_AFTER);
@@ -117,6 +140,27 @@ mod tests {
     #[test]
     fn a_loop_that_watches_the_clock_wakes_for_its_moment() {
         assert_eq!(alarm("main.poll", 1, true, Some(42)).unwrap().0, 42);
+    }
+
+    #[test]
+    fn any_timer_that_comes_due_is_the_guests_own_run_except_upkeep_and_renewals() {
+        let (clock, period) = (Clock::start(), Duration::from_secs(1));
+        let next = Instant::now() + period;
+        let ran = |timers, at| {
+            let mut runs = OwnRuns::NONE;
+            runs.blocked(&timers, clock, Time::ZERO);
+            runs.blocked(&hibernal_sandbox::Timers::default(), clock, clock.time(at));
+            runs.last == clock.time(at)
+        };
+        let listed = |function: Option<&str>| hibernal_sandbox::Timers {
+            exact: None,
+            listed: vec![Timer { next, period, last_tick: None, awaited: None, function: function.map(Arc::from) }],
+        };
+        for function in [Some("main.poll"), Some("k8s.io/client-go/tools/cache.(*Reflector).resyncChan"), None] {
+            assert!(ran(listed(function), next) && !ran(listed(function), next - JUST_AFTER), "{function:?}");
+        }
+        assert!(ran(hibernal_sandbox::Timers { exact: Some(next), listed: Vec::new() }, next));
+        assert!(!ran(listed(Some(RENEW)), next) && !ran(listed(Some("k8s.io/klog/v2.(*flushDaemon).run")), next));
     }
 
     #[test]
