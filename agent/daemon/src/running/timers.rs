@@ -11,7 +11,7 @@ use crate::clock::Clock;
 
 const RENEW: &str = "k8s.io/client-go/tools/leaderelection.(*LeaderElector).renew";
 /// The starts of the names of library functions whose timers have a known purpose. `docs/porting.md` lists them.
-const PURPOSES: [(&str, Purpose); 13] = [
+const PURPOSES: [(&str, Purpose); 14] = [
     (RENEW, Purpose::Recheck),
     ("k8s.io/client-go/tools/cache.(*Reflector).resyncChan", Purpose::Recheck),
     ("k8s.io/client-go/util/workqueue.newDelayingQueue", Purpose::Upkeep),
@@ -25,6 +25,8 @@ const PURPOSES: [(&str, Purpose); 13] = [
     ("sigs.k8s.io/controller-runtime/pkg/certwatcher.(*CertWatcher).Start", Purpose::Upkeep),
     ("github.com/fsnotify/fsnotify.(*Watcher).poll", Purpose::Upkeep),
     ("k8s.io/klog/v2.(*flushDaemon).run", Purpose::Upkeep),
+    // Only the flush daemon has this clock.
+    ("k8s.io/klog/v2/internal/clock.", Purpose::Upkeep),
     ("k8s.io/klog.(*loggingT).flushDaemon", Purpose::Upkeep),
     ("github.com/golang/glog.(*fileSink).flushDaemon", Purpose::Upkeep),
     ("net/http.(*Transport).tryPutIdleConn", Purpose::Upkeep),

@@ -12,7 +12,9 @@ use crate::{Timer, Timers};
 
 const ENTRY_BYTES: usize = 40;
 const MAX_ENTRIES: u32 = 2048;
-const MAX_NAME_BYTES: u32 = 256;
+/// So much of a name is read, with its type arguments, and so much is kept.
+const MAX_NAME_BYTES: u32 = 16 << 10;
+const KEPT_NAME_BYTES: usize = 256;
 /// So many functions' names are kept. Timers of any others have none.
 const MAX_NAMES: usize = 256;
 
@@ -51,10 +53,17 @@ impl TimerReport {
 
     fn name(&mut self, mem: &Mem, at: u32, bytes: u32) -> Option<Arc<str>> {
         if bytes > 0 && self.names.len() < MAX_NAMES && !self.names.contains_key(&(at, bytes)) {
-            self.names.insert((at, bytes), String::from_utf8_lossy(mem.slice(at, bytes as usize).ok()?).into());
+            self.names.insert((at, bytes), shorten(&String::from_utf8_lossy(mem.slice(at, bytes as usize).ok()?)));
         }
         self.names.get(&(at, bytes)).cloned()
     }
+}
+
+/// The name as Go's stack traces give it, with `[...]` for any type arguments.
+fn shorten(name: &str) -> Arc<str> {
+    let generic = name.split_once('[').and_then(|(start, rest)| Some((start, rest.rsplit_once(']')?.1)));
+    let name = generic.map_or_else(|| name.into(), |(start, end)| format!("{start}[...]{end}"));
+    name[..name.floor_char_boundary(KEPT_NAME_BYTES)].into()
 }
 
 #[cfg(test)]
@@ -84,6 +93,14 @@ mod tests {
         let facts = |timer: &Timer| (Some(timer.next), timer.last_tick, timer.awaited, timer.function.clone());
         assert_eq!(facts(&listed[0]), (at(3), at(2), at(9), Some("main.run".into())));
         assert_eq!(facts(&listed[1]), (at(90), None, None, None));
+    }
+
+    #[test]
+    fn a_name_loses_its_type_arguments_before_it_is_cut() {
+        let fields = "Names []string; ".repeat(50);
+        assert_eq!(&*shorten(&format!("q.(*Typed[go.shape.struct {{ {fields} }}]).loop")), "q.(*Typed[...]).loop");
+        assert_eq!(&*shorten("q.newQueue[go.shape.string]"), "q.newQueue[...]");
+        assert_eq!(*shorten(&"世".repeat(100)), "世".repeat(85));
     }
 
     #[test]
