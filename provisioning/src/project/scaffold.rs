@@ -49,7 +49,7 @@ pub fn new(NewArgs { lang, name, folder }: &NewArgs) -> Result<()> {
         );
     }
     let name = chosen_name(name.as_deref(), &folder.canonicalize().unwrap_or_else(|_| folder.clone()))?;
-    let helper = (*lang == Language::Rust).then(|| carried::helper(*lang)).unwrap_or_default();
+    let helper = if *lang == Language::Rust { carried::helper(*lang) } else { Vec::new() };
     write(folder, carried::template(*lang, &name).into_iter().chain(helper))?;
     terminal::print(&format!("made the operator {name} in {shown}\nThere, run `hibernal build` and `hibernal push`."))
 }
