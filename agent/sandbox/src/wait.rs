@@ -32,7 +32,7 @@ pub struct Timer {
     pub period: Duration,
     /// When the loop that it belongs to last ran, if it belongs to one.
     pub last_tick: Option<Instant>,
-    /// A moment to come that this loop has compared the clock with.
+    /// A moment that this loop has compared the clock with, and has not yet run after.
     pub awaited: Option<Instant>,
     /// The function that set it.
     pub function: Option<Arc<str>>,

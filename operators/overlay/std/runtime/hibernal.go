@@ -181,7 +181,7 @@ func beforeIdle(_, pollUntil int64) (*g, bool) {
 	}
 	for i, pending := range ts.heap {
 		if i < hibernalListed {
-			hibernalEntries[i] = pending.timer.hibernalEntry(now)
+			hibernalEntries[i] = pending.timer.hibernalEntry()
 		} else if rest := &hibernalEntries[hibernalListed]; i == hibernalListed || pending.when < rest.when {
 			*rest = hibernalEntry{when: pending.when}
 		}
@@ -191,7 +191,7 @@ func beforeIdle(_, pollUntil int64) (*g, bool) {
 	return nil, ts.wakeTime() != pollUntil
 }
 
-func (t *timer) hibernalEntry(now int64) hibernalEntry {
+func (t *timer) hibernalEntry() hibernalEntry {
 	function := t.hibernal.function
 	if function == "" {
 		// The runtime's own, such as a connection's deadline.
@@ -205,7 +205,9 @@ func (t *timer) hibernalEntry(now int64) hibernalEntry {
 		functionBytes: uint32(len(function)),
 	}
 	// With the channels of Go 1.22 and older, the runtime does not learn who waits for a ticker.
-	if owner := t.hibernal.owner.ptr(); owner != nil && owner.hibernal.awaited > now && (t.period == 0 || t.isChan) {
+	// A moment that has passed is still awaited until the loop has run after it.
+	owner := t.hibernal.owner.ptr()
+	if owner != nil && owner.hibernal.awaited > entry.lastTick && (t.period == 0 || t.isChan) {
 		entry.awaited = owner.hibernal.awaited
 	}
 	return entry
