@@ -8,7 +8,7 @@ PROFILE ?= --release
 PACKAGES ?= --workspace
 # Most tests wait for a server, so a few more than the cores can run at once.
 TEST_THREADS ?= 3
-# Runs only the Rust tests whose names contain this, and boots nothing.
+# Runs only the Rust tests whose names contain this.
 TESTS ?=
 # An error's backtrace is all tokio's, and would push its cause out of the end of a log. Panics keep theirs.
 CARGO_TEST = RUST_LIB_BACKTRACE=$${RUST_LIB_BACKTRACE:-0} $(CARGO) test $(PROFILE) --locked $(PACKAGES) \
@@ -72,7 +72,6 @@ test: dist fetcher fixtures tools
 	scripts/install-registry
 	$(CARGO_TEST) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
-	$(if $(TESTS),,$(MAKE) test-appliance)
 
 # In a folder of its own, clippy can run beside a build.
 lint: export CARGO_TARGET_DIR := $(HIBERNAL_CACHE)/target-lint

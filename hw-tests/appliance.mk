@@ -22,6 +22,7 @@ test-updates: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-im
 
 # The long runs, one machine at a time.
 test-hw:
+	$(MAKE) test-appliance
 	$(MAKE) test-appliance-more
 	$(MAKE) test-updates
 	$(MAKE) test-power-cuts

@@ -92,6 +92,7 @@ fn read(file: &std::path::Path) -> String {
 }
 
 #[tokio::test]
+#[ignore = "compiles a Go module; run `make test-authoring`"]
 async fn the_go_template_goes_from_new_to_reconciling() -> Result<()> {
     isolated(async || {
         let mut desk = Desk::new()?;
