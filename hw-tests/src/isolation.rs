@@ -37,7 +37,7 @@ pub async fn isolated<T: AsyncFnOnce() -> Result<()>>(test: T) -> Result<()> {
     let name = std::any::type_name::<T>().split("::").skip(1).take(2).collect::<Vec<_>>().join("::");
     let program = env::current_exe()?;
     let program = program.to_str().context("the test's path is not UTF-8")?;
-    let args = ["--map-root-user", "--net", program, "--exact", &name, "--nocapture"];
+    let args = ["--map-root-user", "--net", program, "--exact", &name, "--include-ignored", "--nocapture"];
     let printed = run("unshare".as_ref(), &args).await?;
     print!("{printed}");
     ensure!(printed.contains(" 1 passed"), "no test is named {name}");
