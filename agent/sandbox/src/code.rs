@@ -16,6 +16,7 @@ use ring::digest::{Context, SHA256};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::engine::{Kind, Target, engine};
+use crate::go;
 
 /// The largest module that is accepted.
 pub const MAX_MODULE_BYTES: u64 = 512 << 20;
@@ -143,7 +144,11 @@ pub fn compile(module: &Path, expected: Option<ModuleDigest>, target: Target, ou
     }
 
     let image = engine(kind, target).and_then(|engine| match kind {
-        Kind::Module => engine.precompile_module(&wasm),
+        Kind::Module => {
+            // The original is freed first: compiling needs the room.
+            wasm = go::rewrite(&wasm).unwrap_or(std::mem::take(&mut wasm));
+            engine.precompile_module(&wasm)
+        }
         Kind::Component => engine.precompile_component(&wasm),
     });
     let image = image.map_err(|error| match error.downcast_ref::<wasmtime::OutOfMemory>() {

@@ -11,6 +11,7 @@ mod engine;
 mod epoch;
 mod fence;
 mod files;
+mod go;
 mod guest;
 mod limits;
 mod mapping;
