@@ -60,6 +60,9 @@ pub enum SaveError {
         /// The system's error.
         cause: io::Error,
     },
+    /// Pages that were to stay as they are cannot be read.
+    #[error(transparent)]
+    Unreadable(#[from] LoadError),
     /// The runs are not whole pages in ascending order.
     #[error("the run at {address:#x} is not whole 4 KiB pages above the run before it")]
     BadRun {

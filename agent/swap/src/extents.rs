@@ -197,7 +197,12 @@ impl<'a> Reader<'a> {
     fn file(&mut self, number: u64) -> io::Result<&File> {
         let open = match self.open.take() {
             Some(open) if open.0 == number => open,
-            _ => (number, File::open(path_of(self.store, number))?),
+            _ => {
+                let file = File::open(path_of(self.store, number))?;
+                // What lies beyond a place is another page's, or another guest's, and would only fill the cache.
+                let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
+                (number, file)
+            }
         };
         Ok(&self.open.insert(open).1)
     }

@@ -16,7 +16,8 @@
 //!
 //! A slot's pages are a stack of *layers* on disk, and at most one *patch* in RAM on top of them.
 //! Both consist of *frames*: compressed whole pages, or differences from the layers below. The
-//! slot's *page map* in sled lists its pages and says where in the extent files its frames are.
+//! slot's *page map* in sled lists its pages and says where its frames are and what each holds,
+//! so that any page can be read alone.
 //! What an unfinished save wrote is a *draft*, which only the next save reads.
 //!
 //! ```text
@@ -44,6 +45,7 @@ mod rate;
 mod replay;
 mod seal;
 mod slot;
+mod snapshot;
 mod store;
 mod writer;
 

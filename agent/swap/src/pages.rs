@@ -1,5 +1,7 @@
 //! Sets of pages. A page's *number* is its address over [`PAGE`]; its *rank* is its place in a set.
 
+use std::ops::{Range, RangeInclusive};
+
 use serde::{Deserialize, Serialize};
 
 use crate::error::SaveError;
@@ -58,8 +60,30 @@ impl PageSet {
     }
 
     pub fn rank(&self, number: u64) -> Option<usize> {
-        let stretch = self.stretches.get(self.stretches.partition_point(|stretch| stretch.end <= number))?;
+        let stretch = self.reaching(number).first()?;
         Some(stretch.rank + number.checked_sub(stretch.first)? as usize)
+    }
+
+    pub fn overlaps(&self, numbers: RangeInclusive<u64>) -> bool {
+        self.reaching(*numbers.start()).first().is_some_and(|stretch| stretch.first <= *numbers.end())
+    }
+
+    /// Its pages within `ranges` of numbers, which ascend.
+    pub fn within(&self, ranges: impl Iterator<Item = Range<u64>>) -> Self {
+        let mut part = Self::default();
+        for range in ranges {
+            let start = range.start.max(part.end());
+            for stretch in self.reaching(start).iter().take_while(|stretch| stretch.first.max(start) < range.end) {
+                let first = stretch.first.max(start);
+                part.push(first, stretch.end.min(range.end) - first);
+            }
+        }
+        part
+    }
+
+    /// The stretches from the one that has `number`, or the next one above it.
+    fn reaching(&self, number: u64) -> &[Stretch] {
+        &self.stretches[self.stretches.partition_point(|stretch| stretch.end <= number)..]
     }
 
     pub fn numbers(&self) -> impl Iterator<Item = u64> {
@@ -79,11 +103,23 @@ impl PageSet {
     }
 }
 
+/// From numbers in any order.
+impl FromIterator<u64> for PageSet {
+    fn from_iter<Numbers: IntoIterator<Item = u64>>(numbers: Numbers) -> Self {
+        let mut numbers: Vec<u64> = numbers.into_iter().collect();
+        numbers.sort();
+        numbers.dedup();
+        let mut set = Self::default();
+        numbers.into_iter().for_each(|number| set.push(number, 1));
+        set
+    }
+}
+
 /// The pages being saved, with their content.
 pub(crate) struct Image<'a> {
     pub set: PageSet,
-    /// By rank.
-    pub content: Vec<&'a [u8; PAGE]>,
+    /// By rank. `None` for a page that stays as it was last saved.
+    pub content: Vec<Option<&'a [u8; PAGE]>>,
 }
 
 impl<'a> Image<'a> {
@@ -98,9 +134,16 @@ impl<'a> Image<'a> {
                 return Err(SaveError::BadRun { address });
             }
             image.set.push(first, count);
-            image.content.extend(pages);
+            image.content.extend(pages.iter().map(Some));
         }
         Ok(image)
+    }
+
+    /// Adds the `saved` pages that it lacks.
+    pub fn over(self, saved: &PageSet) -> Self {
+        let set: PageSet = saved.numbers().chain(self.set.numbers()).collect();
+        let content = set.numbers().map(|number| self.content[self.set.rank(number)?]).collect();
+        Self { set, content }
     }
 
     pub fn bytes(&self) -> u64 {

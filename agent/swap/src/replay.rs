@@ -4,10 +4,43 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::error::LoadError;
+use crate::frame::Contents;
 use crate::pages::{PAGE, PageSet};
 use crate::{diff, frame};
 
-const MALFORMED: LoadError = LoadError::Damaged("a frame is malformed");
+pub(crate) const MALFORMED: LoadError = LoadError::Damaged("a frame is malformed");
+
+/// Picks, from frames that come newest first, those that a replay of the wanted pages needs.
+pub(crate) struct Search<'a> {
+    wanted: &'a PageSet,
+    /// By rank, whether a whole version has turned up.
+    found: Vec<bool>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(wanted: &'a PageSet) -> Self {
+        Self { wanted, found: vec![false; wanted.len()] }
+    }
+
+    pub fn needs(&mut self, frame: &Contents) -> bool {
+        let mut needed = false;
+        self.visit(frame, |_, _| needed = true);
+        needed
+    }
+
+    /// Gives the rank of each entry that a replay would use, and whether the entry is a whole page.
+    pub fn visit(&mut self, frame: &Contents, mut used: impl FnMut(usize, bool)) {
+        if !self.wanted.overlaps(frame.bounds()) {
+            return;
+        }
+        for (number, whole) in frame.entries() {
+            if let Some(rank) = self.wanted.rank(number).filter(|&rank| !self.found[rank]) {
+                self.found[rank] = whole;
+                used(rank, whole);
+            }
+        }
+    }
+}
 
 /// Keeps each wanted page's differences until its newest whole version turns up, and ignores
 /// anything older. So every page is handed over once, in its final state.
@@ -27,9 +60,8 @@ impl<'a> Replay<'a> {
         Self { wanted, done, diffs: BTreeMap::new(), diff_bytes: Vec::new(), body }
     }
 
-    /// Hands the pages that this frame completes to `out`, as first page number and consecutive
-    /// pages. Gives the number of entries in the frame.
-    pub fn feed(&mut self, frame: &[u8], out: &mut dyn FnMut(u64, &[u8])) -> Result<usize, LoadError> {
+    /// Hands the pages that this frame completes to `out`, as first page number and consecutive pages.
+    pub fn feed(&mut self, frame: &[u8], out: &mut dyn FnMut(u64, &[u8])) -> Result<(), LoadError> {
         let entries = frame::unpack(frame, &mut self.body).ok_or(MALFORMED)?;
         let mut complete: Vec<(u64, Range<usize>)> = Vec::new();
         let mut end = 0;
@@ -57,7 +89,7 @@ impl<'a> Replay<'a> {
         for (first, run) in complete {
             out(first, &self.body[run]);
         }
-        Ok(entries.len())
+        Ok(())
     }
 
     pub fn is_complete(&self) -> bool {

@@ -1,19 +1,21 @@
 //! One guest's saved pages.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::account::Account;
-use crate::changes::Changes;
+use crate::changes::{Base, Changes};
 use crate::config::KIB;
-use crate::disk::{Disk, Reservation};
+use crate::disk::Reservation;
 use crate::error::{LoadError, SaveError};
-use crate::extents::{self, BLOCK, Place};
-use crate::index::{self, LARGEST_VALUE};
+use crate::extents::{BLOCK, Place};
+use crate::frame;
 use crate::interrupt::Interrupt;
-use crate::map::{self, FrameRef, Layer, Map};
+use crate::map::{FrameRef, Map, StoredPart};
 use crate::pages::{Image, PAGE, PageList, PageSet, Run};
-use crate::replay::Replay;
 use crate::seal::TAG;
+use crate::snapshot::{Patch, Snapshot};
 use crate::store::Store;
 use crate::writer::Span;
 
@@ -25,7 +27,7 @@ const METADATA_PER_WRITE: u64 = 3 * BLOCK;
 /// What a save did. Sizes are bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Saved {
-    /// The size of the runs.
+    /// The size of the pages that the slot now holds.
     pub bytes: u64,
     /// What it added to the extent files.
     pub written: u64,
@@ -40,6 +42,8 @@ pub struct Terms<'a> {
     pub interrupt: &'a Interrupt,
     /// The most bytes that it may write for pages that were written before.
     pub may_rewrite: u64,
+    /// Whether pages that were saved before, and are not given now, stay as they were. If not, they are forgotten.
+    pub partial: bool,
 }
 
 /// What a load did. Sizes are bytes.
@@ -54,10 +58,11 @@ pub struct Loaded {
 /// Holds the pages of one guest instance. Dropping it gives its space back in the background.
 pub struct Slot {
     id: u64,
-    /// What is on disk: the page map, and the space of each of its layers.
-    map: Option<StoredMap>,
-    spans: Vec<Vec<Span>>,
-    patch: Option<Patch>,
+    /// What is on disk, oldest first.
+    layers: Vec<StoredLayer>,
+    patch: Option<Arc<Patch>>,
+    /// The last successful save, while pages are being loaded from it bit by bit.
+    open: Option<Arc<Snapshot>>,
     draft: Option<Draft>,
     account: Account,
     /// The bytes written for pages that were written before, since they were last asked for.
@@ -66,93 +71,79 @@ pub struct Slot {
     store: Store,
 }
 
+struct StoredLayer {
+    map: StoredPart,
+    spans: Vec<Span>,
+}
+
+fn footprint(spans: &[Span]) -> u64 {
+    spans.iter().map(|span| span.place.footprint()).sum()
+}
+
 /// A layer that is being written. If its save does not finish, the next one goes on from it.
 #[derive(Default)]
 struct Draft {
     /// How many of the map's layers it lies on.
     base: usize,
     /// A later attempt's frames come first, and so outrank an earlier one's.
-    layer: Layer,
+    layer: Vec<FrameRef>,
     spans: Vec<Span>,
 }
 
 impl Draft {
     fn footprint(&self) -> u64 {
-        self.spans.iter().map(|span| span.place.footprint()).sum()
+        footprint(&self.spans)
     }
 }
 
-/// The changes since the last write, kept in RAM.
-struct Patch {
-    frames: Vec<Vec<u8>>,
-    /// The slot's pages, if they are not the map's.
-    pages: Option<PageList>,
-    size: u64,
-    store: Store,
+/// One save under way.
+#[derive(Clone, Copy)]
+struct Save<'a> {
+    image: &'a Image<'a>,
+    last: &'a Snapshot,
+    terms: Terms<'a>,
 }
 
-impl Drop for Patch {
-    fn drop(&mut self) {
-        self.store.shared.stats.lock().ram_bytes -= self.size;
-    }
-}
-
-/// A sealed page map in the index. Dropping it removes it.
-struct StoredMap {
-    serial: u64,
-    pieces: u32,
-    store: Store,
-}
-
-impl StoredMap {
-    fn insert(store: &Store, slot: u64, map: &Map) -> Self {
-        let (sealed, serial) = map.seal(store.sealer(), slot);
-        for (piece, bytes) in (0..).zip(sealed.chunks(LARGEST_VALUE)) {
-            store.shared.index.set(index::map_key(serial, piece), Some(bytes.into()));
-        }
-        store.writer().post(Disk::settle_maps);
-        Self { serial, pieces: sealed.len().div_ceil(LARGEST_VALUE) as u32, store: store.clone() }
-    }
-
-    fn get(&self, slot: u64) -> Result<Map, LoadError> {
-        let pieces = (0..self.pieces).map(|piece| self.store.shared.index.get(&index::map_key(self.serial, piece)));
-        let pieces: Vec<_> = pieces.collect::<Option<_>>().ok_or(LoadError::Damaged("a page map is missing"))?;
-        Map::open(self.store.sealer(), slot, self.serial, &mut pieces.concat())
-    }
-}
-
-impl Drop for StoredMap {
-    fn drop(&mut self) {
-        (0..self.pieces).for_each(|piece| self.store.shared.index.set(index::map_key(self.serial, piece), None));
-        self.store.writer().post(Disk::settle_maps);
+impl<'a> Save<'a> {
+    fn changes(self, base: Base<'_>) -> Result<Option<Changes<'a>>, SaveError> {
+        Changes::since(base, self.image, self.last, self.terms.interrupt)
     }
 }
 
 impl Slot {
     pub(crate) fn new(store: Store, id: u64, account: Account) -> Self {
-        Self { id, map: None, spans: Vec::new(), patch: None, draft: None, account, rewritten: 0, store }
+        Self { id, layers: Vec::new(), patch: None, open: None, draft: None, account, rewritten: 0, store }
     }
 
     /// Saves all of the guest's dirty pages, given in ascending order. A page that was saved before
     /// and is absent now is forgotten. After an error, the slot still holds its previous save.
     pub fn save(&mut self, runs: &[Run<'_>], interrupt: &Interrupt) -> Result<Saved, SaveError> {
-        self.save_on(runs, Terms { interrupt, may_rewrite: u64::MAX })
+        self.save_on(runs, Terms { interrupt, may_rewrite: u64::MAX, partial: false })
     }
 
-    /// Like [`save`](Self::save), with a limit on wear.
+    /// Like [`save`](Self::save), on other terms.
     pub fn save_on(&mut self, runs: &[Run<'_>], terms: Terms<'_>) -> Result<Saved, SaveError> {
-        let image = Image::new(runs)?;
+        let mut image = Image::new(runs)?;
         terms.interrupt.check()?;
-        let map = self.map.as_ref().and_then(|map| map.get(self.id).ok());
-        let written = match map {
-            Some(map) if let Some(changes) = self.changes(&map.layers, &image, terms.interrupt)? => {
-                self.update(&map, &image, &changes, terms)?
-            }
-            _ => match self.finish_draft(&[], &image, terms) {
-                Some(outcome) => outcome?,
-                None => self.write(&[], &image, &Changes::everything(&image), terms)?,
-            },
+        let last = match self.snapshot() {
+            Ok(last) => last,
+            Err(error) if terms.partial => return Err(error.into()),
+            Err(_) => Arc::new(Snapshot::new(self.store.clone(), self.id, Map::default(), None)),
         };
+        if terms.partial {
+            image = image.over(&last.pages);
+        }
+        let (save, kept) = (Save { image: &image, last: &last, terms }, last.map.layers.len());
+        let written = if kept > 0
+            && let Some(changes) = save.changes(Base { kept, draft: None })?
+        {
+            self.update(save, &changes)?
+        } else if let Some(outcome) = self.finish_draft(0, save) {
+            outcome?
+        } else {
+            self.write(0, save, &Changes::everything(&image, &last))?
+        };
+        self.open = None;
         Ok(Saved { bytes: image.bytes(), written, in_ram: self.patch_size() })
     }
 
@@ -164,59 +155,52 @@ impl Slot {
     /// Hands each page of the last successful save to `out` once, as an address and consecutive
     /// pages, in no particular order. The slot keeps them, so that the next save writes only changes.
     pub fn load(&self, out: &mut dyn FnMut(u64, &[u8])) -> Result<Loaded, LoadError> {
-        let Some(map) = &self.map else { return Ok(Loaded::default()) };
-        let _loading = self.store.shared.loads.begin();
-        let map = map.get(self.id)?;
-        let wanted =
-            PageSet::from_list(self.patch.as_ref().and_then(|patch| patch.pages.as_ref()).unwrap_or(&map.pages));
-        let mut replay = Replay::new(&wanted);
-        let mut out = |first: u64, bytes: &[u8]| out(first * PAGE as u64, bytes);
-        for frame in self.patch.iter().flat_map(|patch| &patch.frames) {
-            replay.feed(frame, &mut out)?;
-        }
+        let last = self.snapshot()?;
+        self.read(&last, &last.pages, out)
+    }
 
-        let mut reader = extents::Reader::new(&self.store.shared.dir);
-        if map.layers.len() > 1 || self.spans.iter().flatten().count() > 1 {
-            reader.prefetch(self.spans.iter().rev().flatten().map(|span| span.place));
+    /// Like [`load`](Self::load), for the pages within `ranges` of addresses, which ascend. The page map stays open
+    /// until the next successful save, so that further calls are cheap.
+    pub fn load_within(&mut self, ranges: &[Range<u64>], out: &mut dyn FnMut(u64, &[u8])) -> Result<Loaded, LoadError> {
+        let last = self.snapshot()?;
+        self.open = Some(last.clone());
+        let numbers = ranges.iter().map(|range| range.start / PAGE as u64..range.end.div_ceil(PAGE as u64));
+        self.read(&last, &last.pages.within(numbers), out)
+    }
+
+    fn read(&self, last: &Snapshot, wanted: &PageSet, out: &mut dyn FnMut(u64, &[u8])) -> Result<Loaded, LoadError> {
+        if wanted.len() == 0 {
+            return Ok(Loaded::default());
         }
-        let (mut buffer, mut read) = (Vec::new(), 0);
-        for window in map::windows(&map.layers) {
-            read += reader.read(window.iter().map(|frame| frame.place), &mut buffer)? as u64;
-            for (serial, sealed) in map::split(&window, &mut buffer) {
-                replay.feed(self.store.sealer().open(self.id, serial, sealed)?, &mut out)?;
-            }
-        }
-        if !replay.is_complete() {
-            return Err(LoadError::Damaged("pages are missing"));
-        }
+        let _loading = self.store.shared.loads.begin();
+        let read = last.read(wanted, &mut |first, bytes| out(first * PAGE as u64, bytes))?;
         Ok(Loaded { bytes: (wanted.len() * PAGE) as u64, read })
     }
 
-    fn changes<'a>(
-        &self,
-        layers: &[Layer],
-        image: &'a Image<'a>,
-        interrupt: &Interrupt,
-    ) -> Result<Option<Changes<'a>>, SaveError> {
-        Changes::since(layers, image, &self.store, self.id, interrupt)
+    fn snapshot(&self) -> Result<Arc<Snapshot>, LoadError> {
+        if let Some(open) = &self.open {
+            return Ok(open.clone());
+        }
+        let map = Map::open(self.id, self.layers.iter().map(|layer| &layer.map))?;
+        Ok(Arc::new(Snapshot::new(self.store.clone(), self.id, map, self.patch.clone())))
     }
 
     /// Saves over intact earlier layers, in the cheapest way that works. Gives the bytes written.
-    fn update(&mut self, map: &Map, image: &Image, changes: &Changes, terms: Terms) -> Result<u64, SaveError> {
+    fn update(&mut self, save: Save, changes: &Changes) -> Result<u64, SaveError> {
         let shared = self.store.shared.clone();
-        let patch = self.make_patch(map, image, changes, terms.interrupt)?;
-        let stored: u64 = self.spans.iter().flatten().map(|span| span.place.footprint()).sum();
+        let patch = self.make_patch(save, changes)?;
+        let stored: u64 = self.layers.iter().map(|layer| footprint(&layer.spans)).sum();
         let wasteful = stored.saturating_sub(changes.useful_bytes) > changes.useful_bytes.max(TOLERATED_WASTE);
         let shed = |patch: &Patch| shared.tuning.sheds_patches && patch.size > BLOCK && shared.shedding.has_credit();
 
         // The first write that succeeds ends the save. If none does, the patch may still stand in.
-        let mut outcome = self.finish_draft(&map.layers, image, terms);
+        let mut outcome = self.finish_draft(self.layers.len(), save);
         if outcome.is_none() && wasteful {
-            outcome = Some(self.write(&[], image, &changes.afresh(), terms));
+            outcome = Some(self.write(0, save, &changes.afresh()));
         }
-        let was_refused = |outcome: &Result<_, _>| outcome.is_err() && !terms.interrupt.is_triggered();
+        let was_refused = |outcome: &Result<_, _>| outcome.is_err() && !save.terms.interrupt.is_triggered();
         if outcome.as_ref().is_none_or(was_refused) && patch.as_ref().is_none_or(shed) {
-            outcome = Some(self.add_layer(map, image, changes, terms));
+            outcome = Some(self.add_layer(save, changes));
         }
         match outcome {
             Some(Ok(written)) => {
@@ -225,25 +209,20 @@ impl Slot {
             }
             Some(Err(error)) if patch.is_none() => Err(error),
             _ => {
-                self.patch = patch;
+                self.patch = patch.map(Arc::new);
                 Ok(0)
             }
         }
     }
 
     /// The changes as a patch, if they fit this slot's and the store's share of RAM.
-    fn make_patch(
-        &self,
-        map: &Map,
-        image: &Image,
-        changes: &Changes,
-        interrupt: &Interrupt,
-    ) -> Result<Option<Patch>, SaveError> {
+    fn make_patch(&self, Save { image, last, terms }: Save, changes: &Changes) -> Result<Option<Patch>, SaveError> {
         let shared = &self.store.shared;
-        let pages = Some(image.set.to_list()).filter(|pages| *pages != map.pages);
+        let pages = Some(image.set.to_list()).filter(|pages| *pages != last.map.pages);
         let (mut frames, mut size) = (Vec::new(), pages.as_ref().map_or(0, PageList::ram) as u64);
         for frame in changes.frames() {
-            interrupt.check()?;
+            terms.interrupt.check()?;
+            let frame = frame?;
             size += frame.len() as u64;
             if size > shared.tuning.patch_limit + image.bytes() / 16 {
                 return Ok(None);
@@ -262,22 +241,22 @@ impl Slot {
         self.patch.as_ref().map_or(0, |patch| patch.size)
     }
 
-    fn add_layer(&mut self, map: &Map, image: &Image, changes: &Changes, terms: Terms) -> Result<u64, SaveError> {
-        let kept = &map.layers[..map.layers_to_keep()];
-        if kept.len() < map.layers.len()
-            && let Some(merged) = self.changes(kept, image, terms.interrupt)?
+    fn add_layer(&mut self, save: Save, changes: &Changes) -> Result<u64, SaveError> {
+        let kept = save.last.map.layers_to_keep();
+        if kept < self.layers.len()
+            && let Some(merged) = save.changes(Base { kept, draft: None })?
         {
-            return self.write(kept, image, &merged, terms);
+            return self.write(kept, save, &merged);
         }
-        self.write(&map.layers, image, changes, terms)
+        self.write(self.layers.len(), save, changes)
     }
 
-    /// Writes what the draft on `layers` lacks. `None` if there is no draft that is of use.
-    fn finish_draft(&mut self, layers: &[Layer], image: &Image, terms: Terms) -> Option<Result<u64, SaveError>> {
-        let draft = self.draft.take().filter(|draft| draft.footprint() <= 2 * image.bytes())?;
-        let kept = layers.get(..draft.base)?;
-        match self.changes(&[kept, std::slice::from_ref(&draft.layer)].concat(), image, terms.interrupt).transpose()? {
-            Ok(changes) => Some(self.complete(draft, kept, image, &changes, terms)),
+    /// Writes what the draft lacks. `None` if there is no draft that is of use on top of so many `intact` layers.
+    fn finish_draft(&mut self, intact: usize, save: Save) -> Option<Result<u64, SaveError>> {
+        let draft =
+            self.draft.take().filter(|draft| draft.base <= intact && draft.footprint() <= 2 * save.image.bytes())?;
+        match save.changes(Base { kept: draft.base, draft: Some(&Arc::new(draft.layer.clone())) }).transpose()? {
+            Ok(changes) => Some(self.complete(draft, save, &changes)),
             Err(error) => {
                 self.draft = Some(draft);
                 Some(Err(error))
@@ -285,21 +264,14 @@ impl Slot {
         }
     }
 
-    /// Writes `changes` as a layer on top of `kept`, and lets go of everything else.
-    fn write(&mut self, kept: &[Layer], image: &Image, changes: &Changes, terms: Terms) -> Result<u64, SaveError> {
-        self.complete(Draft { base: kept.len(), ..Draft::default() }, kept, image, changes, terms)
+    /// Writes `changes` as a layer on top of the oldest `kept`, and lets go of everything else.
+    fn write(&mut self, kept: usize, save: Save, changes: &Changes) -> Result<u64, SaveError> {
+        self.complete(Draft { base: kept, ..Draft::default() }, save, changes)
     }
 
-    fn complete(
-        &mut self,
-        mut draft: Draft,
-        kept: &[Layer],
-        image: &Image,
-        changes: &Changes,
-        terms: Terms,
-    ) -> Result<u64, SaveError> {
+    fn complete(&mut self, mut draft: Draft, save: Save, changes: &Changes) -> Result<u64, SaveError> {
         let (before, earlier_frames) = (draft.footprint(), draft.layer.len());
-        let outcome = self.extend(&mut draft, changes, terms);
+        let outcome = self.extend(&mut draft, changes, save.terms);
         draft.layer.rotate_left(earlier_frames);
         let written = draft.footprint() - before;
         self.account.spend(Instant::now(), written);
@@ -314,12 +286,11 @@ impl Slot {
             return Err(error);
         }
 
-        let Draft { layer, mut spans, .. } = draft;
-        let map = Map { pages: image.set.to_list(), layers: [kept, &[layer]].concat() };
-        self.map = Some(StoredMap::insert(&self.store, self.id, &map));
-        self.spans.truncate(kept.len());
+        let Draft { base, layer, mut spans } = draft;
+        let map = StoredPart::insert(&self.store, self.id, &save.image.set.to_list(), &layer);
         spans.shrink_to_fit();
-        self.spans.push(spans);
+        self.layers.truncate(base);
+        self.layers.push(StoredLayer { map, spans });
         (self.patch, self.draft) = (None, None);
         Ok(written)
     }
@@ -336,7 +307,11 @@ impl Slot {
     }
 
     /// Refuses a write that could not finish, before it uses up budget for nothing.
-    fn reserve(&self, changes: &Changes, Terms { interrupt, may_rewrite }: Terms) -> Result<Reservation, SaveError> {
+    fn reserve(
+        &self,
+        changes: &Changes,
+        Terms { interrupt, may_rewrite, .. }: Terms,
+    ) -> Result<Reservation, SaveError> {
         let write_size = self.store.shared.tuning.write_size as u64;
         let reserve = |bytes: u64| {
             if bytes.saturating_sub(changes.new_bytes()) > may_rewrite {
@@ -349,7 +324,7 @@ impl Slot {
             if is_fair { Ok(room) } else { Err(SaveError::Share) }
         };
         reserve(changes.worst_case()).or_else(|_| {
-            let sizes = changes.frames().map(|frame| interrupt.check().map(|()| (frame.len() + TAG) as u64));
+            let sizes = changes.frames().map(|frame| interrupt.check().and_then(|()| Ok((frame?.len() + TAG) as u64)));
             reserve(sizes.sum::<Result<_, _>>()?)
         })
     }
@@ -357,28 +332,29 @@ impl Slot {
     /// Seals and appends one write's worth of `frames`, and adds them to `layer`.
     fn write_piece(
         &self,
-        frames: &mut impl Iterator<Item = Vec<u8>>,
-        layer: &mut Layer,
+        frames: &mut impl Iterator<Item = Result<Vec<u8>, LoadError>>,
+        layer: &mut Vec<FrameRef>,
         interrupt: &Interrupt,
     ) -> Result<Span, SaveError> {
         let shared = &self.store.shared;
         let (mut bytes, mut sealed) = (Vec::new(), Vec::new());
         while bytes.len() < shared.tuning.write_size
-            && let Some(mut frame) = frames.next()
+            && let Some(mut frame) = frames.next().transpose()?
         {
             interrupt.check()?;
+            let contents = frame::contents(&frame);
             let serial = self.store.sealer().seal(self.id, &mut frame);
-            sealed.push((serial, bytes.len() as u32, frame.len() as u32));
+            sealed.push((serial, contents, bytes.len() as u32, frame.len() as u32));
             bytes.append(&mut frame);
         }
         shared.rate.wait((bytes.len() as u64).next_multiple_of(BLOCK), interrupt)?;
         let span = self.store.writer().append(bytes, interrupt)?;
         let Place { file, offset, .. } = span.place;
-        layer.extend(
-            sealed
-                .into_iter()
-                .map(|(serial, at, len)| FrameRef { place: Place { file, offset: offset + at, len }, serial }),
-        );
+        layer.extend(sealed.into_iter().map(|(serial, contents, at, len)| FrameRef {
+            place: Place { file, offset: offset + at, len },
+            serial,
+            contents,
+        }));
         Ok(span)
     }
 }

@@ -219,7 +219,8 @@ impl Dispatch {
         let (depth, blocks) = (at as u32 - 2, targets.default().checked_add(1)?);
         let outer = depth.checked_sub(blocks).filter(|_| segments.is_sorted())?;
         let looped = Some(1 + outer as usize).filter(|&at| matches!(operators[at], Operator::Loop { .. }));
-        let mut dispatch = Self { at, looped, outer, blocks, segments, back: BTreeSet::new(), resumable: BTreeSet::new() };
+        let mut dispatch =
+            Self { at, looped, outer, blocks, segments, back: BTreeSet::new(), resumable: BTreeSet::new() };
 
         let mut nesting = Nesting { depth, begun: 0 };
         for (index, operator) in operators.iter().enumerate().skip(at) {
@@ -266,8 +267,14 @@ impl Dispatch {
     /// The place that `operators` start by jumping to.
     fn jump(&self, operators: &[Operator<'_>], nesting: Nesting) -> Option<i32> {
         match operators {
-            [Operator::I32Const { value }, Operator::LocalSet { local_index: PLACE }, Operator::Br { relative_depth }, ..]
-                if self.looped.is_some() && nesting.depth.checked_sub(self.outer) == Some(*relative_depth) => Some(*value),
+            [
+                Operator::I32Const { value },
+                Operator::LocalSet { local_index: PLACE },
+                Operator::Br { relative_depth },
+                ..,
+            ] if self.looped.is_some() && nesting.depth.checked_sub(self.outer) == Some(*relative_depth) => {
+                Some(*value)
+            }
             _ => None,
         }
     }

@@ -13,7 +13,10 @@ mod table;
 use std::ops::RangeInclusive;
 
 use wasm_encoder::{CodeSection, FunctionSection, Module, RawSection, TypeSection};
-use wasmparser::{ElementItems, ElementKind, ExternalKind, FunctionBody, KnownCustom, Operator, Parser, Payload, ProducersSectionReader, ValType};
+use wasmparser::{
+    ElementItems, ElementKind, ExternalKind, FunctionBody, KnownCustom, Operator, Parser, Payload,
+    ProducersSectionReader, ValType,
+};
 
 use table::Table;
 
@@ -31,7 +34,8 @@ const PADDED_START: usize = 8 + 1 + 5;
 fn names_known_release(producers: ProducersSectionReader<'_>) -> bool {
     let mut tools = producers.into_iter().flatten().flat_map(|field| field.values.into_iter().flatten());
     let minor = |version: &str| version.strip_prefix("go1.")?.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-    tools.any(|tool| tool.name == "Go cmd/compile" && minor(tool.version).is_some_and(|minor| RELEASES.contains(&minor)))
+    tools
+        .any(|tool| tool.name == "Go cmd/compile" && minor(tool.version).is_some_and(|minor| RELEASES.contains(&minor)))
 }
 
 /// What the rewrite needs to know of a module.
@@ -66,9 +70,14 @@ impl<'a> Outline<'a> {
                         outline.imported += 1;
                     }
                 }
-                Payload::FunctionSection(types) => outline.functions = types.into_iter().collect::<Result<_, _>>().ok()?,
+                Payload::FunctionSection(types) => {
+                    outline.functions = types.into_iter().collect::<Result<_, _>>().ok()?
+                }
                 Payload::ExportSection(exports) => {
-                    exports.into_iter().all(|export| export.is_ok_and(|it| it.kind != ExternalKind::Table)).then_some(())?;
+                    exports
+                        .into_iter()
+                        .all(|export| export.is_ok_and(|it| it.kind != ExternalKind::Table))
+                        .then_some(())?;
                 }
                 Payload::ElementSection(segments) if segments.count() == 1 => {
                     outline.first_slot = outline.first_slot(segments.into_iter().next()?.ok()?);
@@ -102,7 +111,8 @@ pub(crate) fn rewrite(wasm: &[u8]) -> Option<Vec<u8>> {
         types: &outline.functions,
         own_type: outline.types.len() as u32,
     };
-    let is_go: Vec<bool> = outline.functions.iter().zip(&outline.bodies).map(|(&ty, body)| function::is_go(ty, body)).collect();
+    let is_go: Vec<bool> =
+        outline.functions.iter().zip(&outline.bodies).map(|(&ty, body)| function::is_go(ty, body)).collect();
     let callees = function::Callees { first_function: outline.imported, is_go: &is_go, indirect: table.entry() };
     let mut code = CodeSection::new();
     for (body, &is_go) in outline.bodies.iter().zip(&is_go) {

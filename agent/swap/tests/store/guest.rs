@@ -122,14 +122,34 @@ impl Guest {
     }
 
     pub fn save_with(&mut self, interrupt: &Interrupt) -> Result<Saved, SaveError> {
-        self.save_on(Terms { interrupt, may_rewrite: u64::MAX })
+        self.save_on(Terms { interrupt, may_rewrite: u64::MAX, partial: false })
     }
 
     pub fn save_on(&mut self, terms: Terms) -> Result<Saved, SaveError> {
-        let runs: Vec<_> = self.pages.iter().map(|(&address, bytes)| Run { address, bytes }).collect();
+        if terms.partial {
+            self.pages = self.saved.clone().into_iter().chain(std::mem::take(&mut self.pages)).collect();
+        }
+        // A partial save is given what has changed, and a few pages that have not.
+        let is_given = |(address, bytes): &(&u64, &Vec<u8>)| {
+            !terms.partial || self.saved.get(address) != Some(bytes) || self.random.u8(..8) == 0
+        };
+        let runs: Vec<_> = self.pages.iter().filter(is_given).map(|(&address, bytes)| Run { address, bytes }).collect();
         let saved = self.slot.save_on(&runs, terms)?;
         self.saved = self.pages.clone();
         Ok(saved)
+    }
+
+    /// As [`check`](Self::check), for a few stretches of addresses.
+    pub fn check_some(&mut self) {
+        let mut edges: Vec<u64> = (0..6).map(|_| self.random.u64(..300) * PAGE as u64).collect();
+        edges.sort();
+        let ranges: Vec<_> = edges.chunks(2).map(|pair| pair[0]..pair[1]).collect();
+        let mut loaded = Pages::new();
+        let mut keep = |start: u64, bytes: &[u8]| {
+            loaded.extend((start..).step_by(PAGE).zip(bytes.chunks(PAGE).map(<[u8]>::to_vec)));
+        };
+        self.slot.load_within(&ranges, &mut keep).unwrap();
+        assert!(loaded.iter().eq(ranges.into_iter().flat_map(|range| self.saved.range(range))));
     }
 
     /// Loads, and panics if anything handed over is not from the last successful save.

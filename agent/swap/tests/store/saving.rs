@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use hibernal_swap::{Config, DiskClass, Interrupt, PAGE, Run, SaveError, Store};
+use hibernal_swap::{Config, DiskClass, Interrupt, PAGE, Run, SaveError, Store, Terms};
 
 use crate::guest::*;
 
@@ -23,13 +23,16 @@ fn loads_give_the_last_successful_save_under_seeded_changes_and_interrupts() {
                         let interrupt = &interrupt;
                         scope.spawn(move || (thread::sleep(delay), interrupt.trigger()));
                     }
-                    guest.save_with(&interrupt)
+                    // Half of the guests mostly hold only a part of their pages.
+                    let partial = seed % 2 == 1 && guest.random.u8(..10) > 0;
+                    guest.save_on(Terms { interrupt: &interrupt, may_rewrite: u64::MAX, partial })
                 });
                 assert!(
                     saved.is_ok() || (delay.is_some() && matches!(saved, Err(SaveError::Interrupted))),
                     "{saved:?}"
                 );
                 guest.check().unwrap();
+                guest.check_some();
             }
         };
         thread::scope(|scope| (0..4).for_each(|seed| _ = scope.spawn(move || live(seed))));
@@ -49,6 +52,16 @@ fn unchanged_pages_are_not_written_again() {
     guest.fill(MIB, 512 * KIB);
     assert!((512 * KIB..530 * KIB).contains(&guest.save().unwrap().written));
     guest.check().unwrap();
+}
+
+#[test]
+fn one_page_is_read_without_the_rest() {
+    let dir = folder();
+    let mut guest = Guest::new(&open(dir.path(), DiskClass::Ssd), 1, 3 * MIB);
+    guest.save().unwrap();
+    let page = MIB..MIB + PAGE as u64;
+    let loaded = guest.slot.load_within(&[page], &mut |at, bytes| assert_eq!(bytes, guest.pages[&at])).unwrap();
+    assert!(loaded.bytes == PAGE as u64 && loaded.read < 40 * KIB, "{loaded:?}");
 }
 
 #[test]

@@ -57,7 +57,7 @@ fn only_pages_that_were_written_before_count_as_wear() {
     let dir = folder();
     let store = open(dir.path(), DiskClass::Ssd);
     let (mut guest, interrupt) = (Guest::new(&store, 3, 2 * MIB), Interrupt::new());
-    let within = |may_rewrite| Terms { interrupt: &interrupt, may_rewrite };
+    let within = |may_rewrite| Terms { interrupt: &interrupt, may_rewrite, partial: false };
     guest.save_on(within(0)).unwrap();
     guest.fill(2 * MIB, MIB);
     guest.save_on(within(0)).unwrap();
