@@ -16,6 +16,8 @@ use crate::operator::Phase;
 /// The time between readings while any guest is resident, and the least time between two.
 const ROUTINE: Duration = Duration::from_secs(1);
 const SOONEST: Duration = Duration::from_millis(5);
+/// With less room than this, a few time slices could fill it before the next reading.
+const NEARLY_FULL: u64 = 256 << 20;
 
 #[derive(Default)]
 struct State {
@@ -24,11 +26,17 @@ struct State {
     next_id: u64,
     /// The last reading, plus what has been let in since.
     memory: Memory,
+    /// The usage at the last reading, and the daemon's anonymous memory at that time.
+    read: (u64, u64),
     /// No reading is planned, because no guest was resident.
     dormant: bool,
 }
 
 impl State {
+    fn take_reading(&mut self, memory: Memory, anonymous: u64) {
+        (self.memory, self.read) = (memory, (memory.usage, anonymous));
+    }
+
     fn admit(&mut self, clock: Clock, can_evict: bool) {
         for id in self.admission.admit(clock.now(), &self.memory, can_evict) {
             self.waiting.remove(&id).map(|waiter| waiter.send(()));
@@ -72,8 +80,9 @@ impl Drop for Grant {
 
 impl Governor {
     pub fn new(clock: Clock, budget: Option<u64>) -> Self {
-        let state = Mutex::new(State { memory: memory::read(budget), ..State::default() });
-        Self(Arc::new(Inner { state, attention: Notify::new(), clock, budget }))
+        let mut state = State::default();
+        state.take_reading(memory::read(budget), memory::anonymous());
+        Self(Arc::new(Inner { state: Mutex::new(state), attention: Notify::new(), clock, budget }))
     }
 
     /// Waits for a turn to become resident. While memory is plentiful, a wake-up does not wait at all.
@@ -95,6 +104,26 @@ impl Governor {
         grant
     }
 
+    /// Whether `bytes` more are within the limit, counting what guests have taken since the last reading. It is cheap enough to
+    /// ask before every time slice.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        let mut state = self.0.state.lock();
+        let (usage, anonymous) = state.read;
+        let Some(limit) = state.memory.limit.filter(|limit| limit.saturating_sub(usage + bytes) < NEARLY_FULL) else {
+            return true;
+        };
+        state.memory.usage = (usage + memory::anonymous()).saturating_sub(anonymous);
+        if state.is_short() {
+            self.0.attention.notify_one();
+        }
+        state.memory.usage + bytes <= limit
+    }
+
+    /// Whether a few guests could each take `bytes` at once, and leave the daemon room to react.
+    pub fn is_modest(&self, bytes: u64) -> bool {
+        self.0.state.lock().memory.limit.is_none_or(|limit| bytes <= limit / 8)
+    }
+
     /// A guest has left memory.
     pub fn freed(&self) {
         if self.0.state.lock().is_short() {
@@ -107,11 +136,12 @@ impl Governor {
 pub async fn run(host: Arc<Host>) {
     let Inner { state, attention, clock, budget } = &*host.governor.0;
     loop {
-        let reading = memory::read(*budget);
+        let (anonymous, reading) = (memory::anonymous(), memory::read(*budget));
         let waiting = {
             let mut state = state.lock();
             // From here on a guest that comes in asks for attention, so none is missed by the count below.
-            (state.memory, state.dormant) = (reading, true);
+            state.take_reading(reading, anonymous);
+            state.dormant = true;
             state.admission.waiting_bytes()
         };
         let operators = host.operators.all();

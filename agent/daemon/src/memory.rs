@@ -1,11 +1,16 @@
 //! Reads how much memory there is: the budget, the cgroups that the daemon is in, and the machine.
 
-use std::fs::read_to_string;
+use std::fs::{File, read_to_string};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use hibernal_scheduler::Memory;
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+/// The most page cache that is set aside in a cgroup, for the code that is running. A small one
+/// gives a fifth.
+const CODE_ROOM: u64 = 16 << 20;
 
 /// The number after `key` on its line, in a file such as `meminfo` or `memory.stat`.
 fn field(text: &str, key: &str) -> Option<u64> {
@@ -19,10 +24,24 @@ fn number(path: &Path) -> Option<u64> {
     read_to_string(path).ok()?.trim().parse().ok()
 }
 
+/// The daemon's resident size, and the part of it that files back.
+fn resident_and_shared() -> Option<(u64, u64)> {
+    static STATM: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/self/statm").ok());
+    let mut text = [0; 128];
+    let length = STATM.as_ref()?.read_at(&mut text, 0).ok()?;
+    let mut sizes = str::from_utf8(&text[..length]).ok()?.split(' ').skip(1);
+    let mut bytes = || Some(sizes.next()?.parse::<u64>().ok()? * rustix::param::page_size() as u64);
+    bytes().zip(bytes())
+}
+
 /// The daemon's resident size, file-backed pages included.
 pub fn resident() -> u64 {
-    let pages = read_to_string("/proc/self/statm").ok().and_then(|text| text.split(' ').nth(1)?.parse().ok());
-    pages.unwrap_or(0u64) * rustix::param::page_size() as u64
+    resident_and_shared().map_or(0, |(resident, _)| resident)
+}
+
+/// The part of that which no file backs.
+pub fn anonymous() -> u64 {
+    resident_and_shared().map_or(0, |(resident, shared)| resident.saturating_sub(shared))
 }
 
 /// A limit, and what is used of it.
@@ -81,6 +100,7 @@ fn own_cgroups() -> Vec<PathBuf> {
 fn tightest(cgroups: &[PathBuf], budget: Option<u64>) -> Option<Bound> {
     let budget = budget.map(|limit| Bound { limit, usage: resident() });
     let cgroups = cgroups.iter().filter_map(|folder| Bound::of_cgroup(folder));
+    let cgroups = cgroups.map(|Bound { limit, usage }| Bound { limit, usage: usage + CODE_ROOM.min(limit / 5) });
     cgroups.chain(budget).chain(Bound::of_machine()).min_by_key(Bound::headroom)
 }
 
@@ -101,9 +121,14 @@ pub fn read(budget: Option<u64>) -> Memory {
     }
 }
 
-/// Whether a cgroup leaves so little room that the page cache of code competes for it.
+/// Whether a cgroup or the machine leaves so little room that the page cache of code competes for it.
 pub fn is_cramped() -> bool {
-    own_cgroups().iter().filter_map(|folder| Bound::of_cgroup(folder)).any(|bound| bound.limit < 1 << 30)
+    let cgroups = own_cgroups();
+    cgroups
+        .iter()
+        .filter_map(|folder| Bound::of_cgroup(folder))
+        .chain(Bound::of_machine())
+        .any(|bound| bound.limit < 1 << 30)
 }
 
 /// How much a child process could take.

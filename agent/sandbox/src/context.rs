@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hibernal_net::Network;
+use wasmtime::unix::StoreExt;
 use wasmtime::{Engine, Store, UpdateDeadline};
 
 use crate::Files;
@@ -39,11 +40,14 @@ pub(crate) struct Host<Abi> {
 
 /// A store that enforces the memory limit and yields after each time slice.
 pub(crate) fn store<Abi: Send>(engine: &Engine, launch: Launch, shared: Arc<Shared>, abi: Abi) -> Store<Host<Abi>> {
-    let (limiter, fence) = (Limiter::new(launch.memory_limit), shared.fence.clone());
+    let (limiter, fences) = (Limiter::new(launch.memory_limit), shared.clone());
     let mut store = Store::new(engine, Host { launch, shared, abi, limiter });
-    if let Some(fence) = fence {
-        fence.admit(&mut store);
-    }
+    let handler = move |signal, info: *const libc::siginfo_t, _| {
+        // SAFETY: the kernel's description of a SIGSEGV has the faulting address.
+        signal == libc::SIGSEGV && fences.mend(unsafe { (*info).si_addr() } as usize)
+    };
+    // SAFETY: the handler claims only faults that it has mended. The pager says why it may do what it does.
+    unsafe { store.set_signal_handler(handler) };
     store.limiter(|host| &mut host.limiter);
     store.set_epoch_deadline(1);
     store.epoch_deadline_callback(|store| {

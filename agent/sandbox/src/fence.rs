@@ -1,87 +1,161 @@
-//! Keeps the kernel from caching code that a guest does not run.
+//! Keeps a range of addresses inaccessible until a guest reaches them, and so learns which it uses.
 //!
-//! For one missing page of an executable mapping, recent kernels read hundreds of kilobytes, whatever advice
-//! they were given, though never past the mapping. In a small cgroup that evicts the code that is in use. A fence
-//! therefore starts with all of a program's code inaccessible, and opens each page when a guest first reaches it,
-//! so that a mapping covers only pages in use. That costs a signal for each page, and so is for small cgroups only.
+//! Around a guest's memory, that is what lets it run with most of its pages still swapped out. Around code, it keeps the
+//! kernel from caching and mapping what is not run: for one missing page of an executable mapping, recent kernels read
+//! hundreds of kilobytes, whatever advice they were given, though never past the mapping.
+//!
+//! Reaching a page costs a signal, so the pages that a wake is [likely](crate::working_set) to use are opened in
+//! advance, and the disk is started on all of them at once.
 
+use std::io;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
-use rustix::mm::{MprotectFlags, mprotect};
-use wasmtime::Store;
-use wasmtime::unix::StoreExt;
+use fixedbitset::FixedBitSet;
+use rustix::mm::{Advice, MprotectFlags, madvise, mprotect};
+
+use crate::working_set::{Wake, WorkingSets};
 
 /// The most runs of open pages in all fences. Each takes two of the 65,530 mappings that a process may have.
 const MAX_RUNS: isize = 20_000;
+/// A guest that has missed this many pages of its memory is sweeping its heap, and gets them in pairs.
+const MANY_MISSES: u64 = 512;
 
 static RUNS: AtomicIsize = AtomicIsize::new(0);
 
 pub(crate) struct Fence {
-    text: Range<usize>,
+    /// Empty until it is first closed.
+    range: Range<usize>,
+    access: MprotectFlags,
     page: usize,
-    /// Only for counting runs. The kernel's protections are what is true.
-    open: Box<[AtomicBool]>,
-    runs: AtomicIsize,
+    open: FixedBitSet,
+    runs: isize,
+    /// How often a closed page has been reached in the present stay.
+    misses: u64,
+    /// What the present stay in memory is for, if it is worth learning from.
+    wake: Option<Wake>,
+    learned: WorkingSets,
 }
 
 impl Fence {
-    /// A fence around `text`, which must stay mapped for as long as the fence is closed or opened. It starts open.
-    pub(crate) fn new(text: Range<usize>) -> Arc<Self> {
-        let (start, page) = (text.start, rustix::param::page_size());
-        let open: Box<[_]> = (0..text.len() / page).map(|_| AtomicBool::new(false)).collect();
-        Arc::new(Self { text: start..start + open.len() * page, page, open, runs: AtomicIsize::new(0) })
+    /// A fence that gives `access` to the pages that it opens. It starts around nothing.
+    pub(crate) fn new(access: MprotectFlags) -> Self {
+        let page = rustix::param::page_size();
+        let (open, learned) = Default::default();
+        Self { range: 0..0, access, page, open, runs: 0, misses: 0, wake: None, learned }
     }
 
-    /// Lets the guest in `store` through. Every store that runs the code needs this.
-    pub(crate) fn admit<T>(self: Arc<Self>, store: &mut Store<T>) {
-        let handler = move |signal, info: *const libc::siginfo_t, _| {
-            // SAFETY: the kernel's description of a SIGSEGV has the faulting address.
-            signal == libc::SIGSEGV && self.open(unsafe { (*info).si_addr() } as usize)
-        };
-        // SAFETY: the handler uses only atomics and `mprotect`, and claims only faults that it has mended.
-        unsafe { store.set_signal_handler(handler) };
-    }
-
-    /// Forgets which pages are in use.
-    pub(crate) fn close(&self) {
-        self.protect(&self.text, MprotectFlags::empty());
-        self.open.iter().for_each(|open| open.store(false, Relaxed));
-        self.forget_runs();
-    }
-
-    fn open(&self, address: usize) -> bool {
-        if !self.text.contains(&address) {
-            return false;
+    /// Closes the whole pages of `range`, and learns from those that were open.
+    ///
+    /// # Safety
+    /// The range starts on a page, where any earlier one did, and stays mapped while the fence is used. Only code whose
+    /// faults lead to [`reach`](Self::reach) touches its closed pages.
+    pub(crate) unsafe fn close(&mut self, range: Range<usize>) -> io::Result<()> {
+        let pages = range.len() / self.page;
+        self.range = range.start..range.start + pages * self.page;
+        let used = std::mem::replace(&mut self.open, FixedBitSet::with_capacity(pages));
+        if let Some(wake) = self.wake.take() {
+            self.learned.record(wake, used);
         }
-        let (index, runnable) = ((address - self.text.start) / self.page, MprotectFlags::READ | MprotectFlags::EXEC);
-        let start = self.text.start + index * self.page;
-        if RUNS.load(Relaxed) >= MAX_RUNS || !self.protect(&(start..start + self.page), runnable) {
-            self.forget_runs();
-            return self.protect(&self.text, runnable);
-        }
-        if !self.open[index].swap(true, Relaxed) {
-            let is_open = |index| isize::from(self.open.get(index).is_some_and(|open: &AtomicBool| open.load(Relaxed)));
-            let added = 1 - is_open(index.wrapping_sub(1)) - is_open(index + 1);
-            self.runs.fetch_add(added, Relaxed);
-            RUNS.fetch_add(added, Relaxed);
-        }
-        true
+        self.misses = 0;
+        self.count_runs(-self.runs);
+        self.protect(&self.range, MprotectFlags::empty())
     }
 
-    fn protect(&self, pages: &Range<usize>, flags: MprotectFlags) -> bool {
-        // SAFETY: these are whole pages of the code. Only guests touch them, and their faults open them again.
-        unsafe { mprotect(pages.start as *mut _, pages.len(), flags) }.is_ok()
+    /// Opens a closed fence where such a wake is likely to go, and gives those addresses in ascending order.
+    /// Without room it only starts the disk.
+    pub(crate) fn prepare(&mut self, wake: Wake, has_room: bool) -> io::Result<Vec<Range<usize>>> {
+        self.wake = Some(wake);
+        let likely = runs(self.learned.likely(wake).ones());
+        for run in likely.iter().map(|run| self.addresses(run)) {
+            // SAFETY: the advice only starts reading, where a file backs the pages.
+            let _ = unsafe { madvise(run.start as *mut _, run.len(), Advice::WillNeed) };
+        }
+        if self.learned.relearns(wake) || !has_room { Ok(Vec::new()) } else { self.open_runs(likely) }
     }
 
-    fn forget_runs(&self) {
-        RUNS.fetch_sub(self.runs.swap(0, Relaxed), Relaxed);
+    /// Opens the pages that `addresses` lie in, and gives the addresses that were closed until now, in ascending order.
+    pub(crate) fn reach(&mut self, addresses: Range<usize>) -> io::Result<Vec<Range<usize>>> {
+        let offset = |address: usize| address.clamp(self.range.start, self.range.end) - self.range.start;
+        let pages = offset(addresses.start) / self.page..offset(addresses.end).div_ceil(self.page);
+        if pages.clone().all(|page| self.open[page]) {
+            return Ok(Vec::new());
+        }
+        self.misses += 1;
+        let group = if self.misses > MANY_MISSES && !self.access.contains(MprotectFlags::EXEC) { 2 } else { 1 };
+        let pages = pages.start / group * group..pages.end.next_multiple_of(group).min(self.open.len());
+        self.open_runs(runs(pages.filter(|&page| !self.open[page])))
+    }
+
+    pub(crate) fn surrounds(&self, address: usize) -> bool {
+        self.range.contains(&address)
+    }
+
+    pub(crate) fn end(&self) -> usize {
+        self.range.end
+    }
+
+    pub(crate) fn open_bytes(&self) -> u64 {
+        (self.open.count_ones(..) * self.page) as u64
+    }
+
+    /// What [`prepare`](Self::prepare) expects such a wake to use.
+    pub(crate) fn likely_bytes(&self, wake: Wake) -> u64 {
+        (self.learned.likely(wake).count_ones(..) * self.page) as u64
+    }
+
+    /// Opens closed `wanted` pages, or all pages if the process would have too many mappings.
+    fn open_runs(&mut self, wanted: Vec<Range<usize>>) -> io::Result<Vec<Range<usize>>> {
+        if wanted.is_empty() {
+            return Ok(wanted);
+        }
+        let addresses: Vec<_> = wanted.iter().map(|run| self.addresses(run)).collect();
+        let has_room = RUNS.load(Relaxed) + wanted.len() as isize <= MAX_RUNS;
+        if has_room && addresses.iter().all(|run| self.protect(run, self.access).is_ok()) {
+            for run in wanted {
+                let neighbours = [run.start.wrapping_sub(1), run.end].into_iter().filter(|&page| self.open[page]);
+                self.count_runs(1 - neighbours.count() as isize);
+                self.open.insert_range(run);
+            }
+            return Ok(addresses);
+        }
+        self.protect(&self.range, self.access)?;
+        let closed = runs(self.open.zeroes()).iter().map(|run| self.addresses(run)).collect();
+        self.open.insert_range(..);
+        self.count_runs(-self.runs);
+        self.wake = None;
+        Ok(closed)
+    }
+
+    fn addresses(&self, pages: &Range<usize>) -> Range<usize> {
+        self.range.start + pages.start * self.page..self.range.start + pages.end * self.page
+    }
+
+    fn protect(&self, pages: &Range<usize>, access: MprotectFlags) -> io::Result<()> {
+        // SAFETY: these are whole pages of the range that `close` was given, with its caller's promise.
+        Ok(unsafe { mprotect(pages.start as *mut _, pages.len(), access) }?)
+    }
+
+    fn count_runs(&mut self, added: isize) {
+        self.runs += added;
+        RUNS.fetch_add(added, Relaxed);
     }
 }
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        self.forget_runs();
+        self.count_runs(-self.runs);
     }
+}
+
+/// Ascending numbers, as ranges of consecutive ones.
+fn runs(numbers: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut runs: Vec<Range<usize>> = Vec::new();
+    for number in numbers {
+        match runs.last_mut() {
+            Some(run) if run.end == number => run.end += 1,
+            _ => runs.push(number..number + 1),
+        }
+    }
+    runs
 }

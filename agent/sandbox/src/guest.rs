@@ -12,9 +12,10 @@ use wasmtime_wasi::I32Exit;
 
 use crate::limits::OverLimit;
 use crate::mapping::{discard, set_accessible};
+use crate::pager::{Backing, Pager, fill};
 use crate::program::Linked;
 use crate::wait::Shared;
-use crate::{Launch, Program, Timers, p1, p2};
+use crate::{Launch, Program, Timers, Wake, p1, p2};
 
 /// Room below a blocked call's deepest frame for the few shallow frames that suspend the fiber.
 const STACK_MARGIN: usize = if cfg!(debug_assertions) { 16 << 10 } else { 2 << 10 };
@@ -45,6 +46,8 @@ pub enum End {
     Trapped { cause: String, backtrace: String },
     #[error("was stopped, because its compiled code was damaged on disk")]
     CodeDamaged,
+    #[error("was stopped, because its swapped memory could not be restored: {0}")]
+    MemoryLost(String),
 }
 
 impl End {
@@ -76,8 +79,15 @@ pub struct Meter {
 impl Meter {
     /// The RAM that holds the guest's memory and its share of its code.
     pub fn resident_bytes(&self) -> u64 {
-        let own: u64 = self.shared.memories().iter().map(|memory| self.program.present_bytes(memory)).sum();
+        let own = self.memory_bytes();
         if own == 0 { 0 } else { own + self.program.code_share() }
+    }
+
+    /// The RAM that holds its memory alone.
+    pub fn memory_bytes(&self) -> u64 {
+        let (known, from) = self.shared.pager.as_ref().map_or((0, 0), Pager::extent);
+        let unknown = |memory: &Range<usize>| self.program.present_bytes(&(memory.start.max(from)..memory.end));
+        known + self.shared.memories().iter().map(unknown).sum::<u64>()
     }
 }
 
@@ -97,12 +107,12 @@ pub struct Guest {
 impl Guest {
     /// Prepares a guest, which its first step instantiates.
     pub fn new(program: Arc<Program>, launch: Launch) -> Self {
-        let shared = Shared::new(program.fence.clone());
+        let shared = Shared::new(program.fence.clone(), program.is_paged.then(Pager::new));
         let run: Run = match &program.linked {
             Linked::Module(linked) => Box::pin(p1::run(linked.clone(), launch, shared.clone())),
             Linked::Component(linked) => Box::pin(p2::run(linked.clone(), launch, shared.clone())),
         };
-        program.add_resident();
+        program.add_resident(None);
         Self { run: Some(run), shared, starting: program.fence.is_some(), program, resident: true }
     }
 
@@ -122,7 +132,12 @@ impl Guest {
         }
         *self.shared.blocked.lock() = None;
         let poll = || self.shared.enter(|| run.as_mut().poll(&mut Context::from_waker(waker)));
-        match self.program.runtime.epochs.during(poll) {
+        let polled = self.program.runtime.epochs.during(poll);
+        if let Some(cause) = self.shared.lost() {
+            self.run = None;
+            return Step::Ended(End::MemoryLost(cause.into()));
+        }
+        match polled {
             Poll::Ready(result) => {
                 self.run = None;
                 Step::Ended(End::of(result))
@@ -142,6 +157,16 @@ impl Guest {
     /// A handle that measures this guest from any thread.
     pub fn meter(&self) -> Meter {
         Meter { shared: self.shared.clone(), program: self.program.clone() }
+    }
+
+    /// Whether its pages come back only as it reaches them. [`Guest::dirty_pages`] then leaves out those that have not.
+    pub fn is_paged(&self) -> bool {
+        self.shared.pager.is_some()
+    }
+
+    /// The memory that such a wake is likely to take, for a guest that is paged.
+    pub fn likely_bytes(&self, wake: Wake) -> Option<u64> {
+        Some(self.shared.pager.as_ref()?.likely_bytes(wake))
     }
 
     /// Every page that [`Guest::release`] would lose, as ascending runs of an address and the bytes there.
@@ -170,47 +195,50 @@ impl Guest {
     /// kernel. Its dirty pages are lost, even on error, and must be restored before the next step.
     ///
     /// # Panics
-    /// If the guest is not blocked, or its pages are already out.
+    /// If its pages are already out.
     pub fn release(&mut self) -> io::Result<()> {
-        let frame = self.shared.blocked.lock().as_ref().map(|blocked| blocked.frame);
-        let frame = frame.filter(|_| self.resident).expect("only a blocked, resident guest can be released");
-        self.resident = false;
+        assert!(self.resident, "a guest was released while its pages were out");
+        (self.resident, self.starting) = (false, false);
         self.program.remove_resident();
 
-        if let Some(stack) = self.shared.stack.lock().upgrade().filter(|stack| stack.range().contains(&frame)) {
+        if let Some(frame) = self.shared.blocked.lock().as_ref().map(|blocked| blocked.frame)
+            && let Some(stack) = self.shared.stack.lock().upgrade().filter(|stack| stack.range().contains(&frame))
+        {
             let page = rustix::param::page_size();
             // SAFETY: the fiber is suspended in a caller of the frame, so the pages well below it are dead.
             unsafe { discard(&(stack.range().start..(frame - STACK_MARGIN) / page * page)) }?;
         }
-        self.memories().iter().try_for_each(|memory| {
-            // SAFETY: only a step touches the memory, and `resident` keeps steps away until it is restored.
-            unsafe { discard(memory).and_then(|()| set_accessible(memory, false)) }
+        // Closed first, a memory is one mapping again, and the kernel can free its page tables too.
+        // SAFETY: only a step touches the memory. `resident` keeps steps away until it is restored, and a step's faults
+        // lead to the pager. A module has one known memory, which never moves.
+        self.memories().iter().try_for_each(|memory| unsafe {
+            match &self.shared.pager {
+                Some(pager) => pager.close(memory.clone()),
+                None => set_accessible(memory, false),
+            }?;
+            discard(memory)
         })
     }
 
-    /// Takes back the pages that `load` hands to its argument, which are those of [`Guest::dirty_pages`].
-    /// On error the guest stays out, and can only be dropped.
-    pub fn restore<T>(&mut self, load: impl FnOnce(&mut dyn FnMut(u64, &[u8])) -> io::Result<T>) -> io::Result<T> {
+    /// Takes its pages back from `backing`: all of them, or if it is paged, those that such a wake is likely to use
+    /// and that there is room for. On error the guest stays out, and can only be dropped.
+    pub fn restore(&mut self, backing: Arc<dyn Backing>, wake: Option<Wake>, has_room: bool) -> io::Result<()> {
         assert!(!self.resident, "a resident guest was restored");
-        let memories = self.memories();
-        // SAFETY: these are the guest's own memories, and they are only being opened.
-        memories.iter().try_for_each(|memory| unsafe { set_accessible(memory, true) })?;
-        let mut stray = false;
-        let loaded = load(&mut |address, bytes| {
-            let (start, end) = (address as usize, (address as usize).saturating_add(bytes.len()));
-            if memories.iter().any(|memory| memory.start <= start && end <= memory.end) {
-                // SAFETY: the target lies in an open memory that only this exclusive borrow can reach.
-                unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), start as *mut u8, bytes.len()) };
-            } else {
-                stray = true;
-            }
-        })?;
-        if stray {
-            return Err(io::Error::other("a page lies outside the guest's memory"));
-        }
-        self.resident = true;
-        self.program.add_resident();
-        Ok(loaded)
+        // First, so that the disk reads code while pages are unpacked.
+        self.program.add_resident(wake);
+        let restored = match &self.shared.pager {
+            Some(pager) => pager.attach(backing, wake, has_room),
+            // SAFETY: these are the guest's own memories, which only this exclusive borrow can reach.
+            None => unsafe {
+                let memories = self.memories();
+                memories
+                    .iter()
+                    .try_for_each(|memory| set_accessible(memory, true))
+                    .and_then(|()| fill(&memories, &*backing))
+            },
+        };
+        self.resident = restored.is_ok();
+        restored.inspect_err(|_| self.program.remove_resident())
     }
 }
 
@@ -226,6 +254,7 @@ impl Drop for Guest {
         }
         // Otherwise the pending host call fails and the fiber unwinds, which reads no guest memory.
         self.run = None;
+        self.shared.pager.iter().for_each(Pager::detach);
         if self.resident {
             self.program.remove_resident();
         }

@@ -18,8 +18,10 @@ mod mapping;
 mod p1;
 mod p2;
 mod pagemap;
+mod pager;
 mod program;
 mod wait;
+mod working_set;
 
 pub use arena::Allocator;
 pub use code::{CompileError, MAX_MODULE_BYTES, ModuleDigest, PARTIAL_PREFIX, compile};
@@ -27,5 +29,7 @@ pub use context::{Launch, Output};
 pub use engine::{Target, engine_id};
 pub use files::{AUTHORITIES, FileError, FileTree, Files, Scratch};
 pub use guest::{End, Guest, Meter, Step};
+pub use pager::Backing;
 pub use program::{LoadError, Loading, Program, Runtime};
 pub use wait::{Timer, Timers};
+pub use working_set::Wake;

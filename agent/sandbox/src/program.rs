@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustix::mm::MprotectFlags;
 use wasmtime::component::{self, Component};
 use wasmtime::{Engine, InstancePre, Linker, Module, Precompiled};
 use wasmtime_wasi::p2::bindings::CommandPre;
@@ -18,7 +19,7 @@ use crate::engine::{Kind, Target, engine, id_of};
 use crate::epoch::Epochs;
 use crate::fence::Fence;
 use crate::pagemap::Pagemap;
-use crate::{ModuleDigest, code, mapping, p1, p2};
+use crate::{ModuleDigest, Wake, code, mapping, p1, p2};
 
 /// Why compiled code cannot run.
 #[derive(Debug, thiserror::Error)]
@@ -41,9 +42,10 @@ pub enum LoadError {
 pub struct Loading {
     /// Whether wasmtime's tables may be written to disk to take them out of RAM.
     pub spill: bool,
-    /// Whether a missing code page brings its neighbours with it. That saves seeks, and costs page cache.
+    /// Whether a missing code page brings its neighbours with it, and a wake all of a guest's pages. That saves seeks,
+    /// and costs memory.
     pub read_ahead: bool,
-    /// Whether page cache is so scarce that it pays to track which code pages are in use.
+    /// Whether page cache is so scarce that it pays to track which code pages are in use, even for a component.
     pub cramped: bool,
 }
 
@@ -109,14 +111,15 @@ impl Runtime {
             }
         });
         let (linked, image, text) = loaded?;
-        let fence = (how.cramped && !how.read_ahead).then(|| Fence::new(text.start as usize..text.end as usize));
+        let is_paged = !how.read_ahead && matches!(linked, Linked::Module(_));
+        let is_fenced = is_paged || (how.cramped && !how.read_ahead);
+        let fence = is_fenced.then(|| Arc::new(Mutex::new(Fence::new(MprotectFlags::READ | MprotectFlags::EXEC))));
         let image = image.start as usize..(image.end as usize).next_multiple_of(rustix::param::page_size());
         if !how.read_ahead {
-            // SAFETY: the advice only turns read-ahead off, for the mapping that `linked` keeps alive.
-            let _ = unsafe { rustix::mm::madvise(image.start as *mut _, image.len(), rustix::mm::Advice::Random) };
+            mapping::forgo_read_ahead(&image);
         }
-        let program =
-            Program { runtime: self.clone(), linked, image, fence, metadata, file, stamp, resident: Mutex::new(0) };
+        let (runtime, text, resident) = (self.clone(), text.start as usize..text.end as usize, Mutex::new(0));
+        let program = Program { runtime, linked, is_paged, image, text, fence, metadata, file, stamp, resident };
         program.release();
         Ok(program)
     }
@@ -154,8 +157,11 @@ pub(crate) enum Linked {
 pub struct Program {
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) linked: Linked,
+    /// Whether its guests' pages come back as they are reached.
+    pub(crate) is_paged: bool,
     image: Range<usize>,
-    pub(crate) fence: Option<Arc<Fence>>,
+    text: Range<usize>,
+    pub(crate) fence: Option<Arc<Mutex<Fence>>>,
     metadata: Lease,
     file: File,
     stamp: Stamp,
@@ -182,9 +188,10 @@ impl Program {
         linked.module().resources_required().max_initial_memory_size.unwrap_or_default().saturating_mul(WASM_PAGE)
     }
 
-    /// The size of the compiled code.
-    pub fn code_bytes(&self) -> u64 {
-        self.image.len() as u64
+    /// About how much memory a guest takes as it starts. A component touches half of its code. A module that is paged
+    /// needs only a little of its code at a time, and a heap that grows with its size.
+    pub fn start_bytes(&self) -> u64 {
+        self.image.len() as u64 / if self.is_paged { 16 } else { 2 }
     }
 
     /// The bytes that loading wrote to disk, to take wasmtime's tables out of RAM.
@@ -198,11 +205,18 @@ impl Program {
 
     /// The code in RAM, divided among the resident guests.
     pub(crate) fn code_share(&self) -> u64 {
-        self.present_bytes(&self.image) / (*self.resident.lock()).max(1) as u64
+        let bytes = self.fence.as_ref().map_or_else(|| self.present_bytes(&self.image), |it| it.lock().open_bytes());
+        bytes / (*self.resident.lock()).max(1) as u64
     }
 
-    pub(crate) fn add_resident(&self) {
-        *self.resident.lock() += 1;
+    /// The first resident guest brings the code pages that such a wake is likely to use.
+    pub(crate) fn add_resident(&self, wake: Option<Wake>) {
+        let mut resident = self.resident.lock();
+        *resident += 1;
+        if let (1, Some(fence), Some(wake)) = (*resident, &self.fence, wake) {
+            // Whatever stays closed is opened when it is reached.
+            let _ = fence.lock().prepare(wake, true);
+        }
     }
 
     /// The last resident guest takes the code pages with it.
@@ -216,7 +230,10 @@ impl Program {
 
     /// Unmaps the code. What is still in use comes back.
     pub(crate) fn release(&self) {
-        self.fence.iter().for_each(|fence| fence.close());
+        if let Some(fence) = &self.fence {
+            // SAFETY: `linked` keeps the text mapped, and only guests run it. If it stays open, it is only not tracked.
+            let _ = unsafe { fence.lock().close(self.text.clone()) };
+        }
         // SAFETY: the image is an unmodified mapping of a file, so its pages come back from there.
         let _ = unsafe { mapping::discard(&self.image) };
         self.metadata.release();

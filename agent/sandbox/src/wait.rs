@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::fence::Fence;
 use crate::mapping::Mapping;
+use crate::pager::Pager;
 
 /// What a blocked guest's clock is waiting for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -56,7 +57,10 @@ pub(crate) struct Shared {
     pub(crate) exported: Mutex<Range<usize>>,
     pub(crate) stack: Mutex<Weak<Mapping>>,
     pub(crate) born: Instant,
-    pub(crate) fence: Option<Arc<Fence>>,
+    /// The fence around its program's code.
+    code: Option<Arc<Mutex<Fence>>>,
+    /// Without one, all of its pages come back at once.
+    pub(crate) pager: Option<Pager>,
 }
 
 thread_local! {
@@ -67,7 +71,7 @@ thread_local! {
 const CLOCK_START: u64 = 1_000_000_000;
 
 impl Shared {
-    pub(crate) fn new(fence: Option<Arc<Fence>>) -> Arc<Self> {
+    pub(crate) fn new(code: Option<Arc<Mutex<Fence>>>, pager: Option<Pager>) -> Arc<Self> {
         let born = Instant::now();
         Arc::new(Self {
             blocked: Mutex::default(),
@@ -76,8 +80,23 @@ impl Shared {
             exported: Mutex::default(),
             stack: Mutex::default(),
             born,
-            fence,
+            code,
+            pager,
         })
+    }
+
+    /// Whether a fault at `address` was for a page behind a fence, which is now open.
+    pub(crate) fn mend(&self, address: usize) -> bool {
+        let in_code = self.code.as_ref().map(|code| code.lock()).filter(|code| code.surrounds(address));
+        match in_code {
+            Some(mut code) => code.reach(address..address + 1).is_ok(),
+            None => self.pager.as_ref().is_some_and(|pager| pager.mend(address)),
+        }
+    }
+
+    /// Why some of the guest's memory did not come back, if that is so.
+    pub(crate) fn lost(&self) -> Option<&str> {
+        self.pager.as_ref()?.lost()
     }
 
     /// Runs `step` with this as the thread's current guest.

@@ -1,6 +1,9 @@
 //! Small hand-written guests, stepped directly.
 
-use std::io::{Seek, SeekFrom, Write};
+use std::collections::BTreeMap;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -61,6 +64,10 @@ impl Lab {
     }
 
     fn start(&self, wat: &str) -> Guest {
+        self.start_as(wat, LOADING)
+    }
+
+    fn start_as(&self, wat: &str, how: Loading) -> Guest {
         let output = self.output.clone();
         let launch = Launch {
             args: Vec::new(),
@@ -70,7 +77,7 @@ impl Lab {
             output: Arc::new(move |bytes| output.lock().unwrap().extend(bytes)),
             memory_limit: 1 << 20,
         };
-        Guest::new(Arc::new(self.runtime.load(self.compile(wat), LOADING).unwrap()), launch)
+        Guest::new(Arc::new(self.runtime.load(self.compile(wat), how).unwrap()), launch)
     }
 
     fn printed(&self) -> Vec<u8> {
@@ -92,45 +99,161 @@ fn end_of(body: &str) -> End {
     end
 }
 
-#[test]
-fn memory_is_the_same_after_its_pages_were_away() {
-    let lab = Lab::new();
-    let mut guest = lab.start(PRINTER);
-    let mut step = settle(&mut guest);
-    let before = lab.printed()[..256 << 10].to_vec();
-    assert_eq!((&before[..6], &before[PAGE..PAGE + 5]), (&[0; 6][..], &b"never"[..]));
+/// Stands in for the swap store, and counts the pages that it hands back.
+#[derive(Default)]
+struct SavedPages {
+    pages: Mutex<BTreeMap<u64, Vec<u8>>>,
+    loaded: AtomicUsize,
+    /// Unless it is 0, pages from this address on are damaged.
+    intact_below: AtomicU64,
+}
 
-    for _ in 0..20 {
-        let Step::Blocked(Timers { exact: Some(deadline), .. }) = step else { panic!("{step:?}") };
-        let pages: Vec<_> = guest.dirty_pages().unwrap().iter().map(|(at, bytes)| (*at, bytes.to_vec())).collect();
-        assert!(guest.meter().resident_bytes() > 100_000);
+impl SavedPages {
+    fn take(&self, guest: &mut Guest) {
+        for (at, bytes) in guest.dirty_pages().unwrap() {
+            self.pages.lock().unwrap().extend((at..).step_by(PAGE).zip(bytes.chunks(PAGE).map(<[u8]>::to_vec)));
+        }
         guest.release().unwrap();
         assert_eq!(guest.meter().resident_bytes(), 0);
-
-        std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
-        let load = |write: &mut dyn FnMut(u64, &[u8])| {
-            pages.iter().for_each(|(at, bytes)| write(*at, bytes));
-            Ok(())
-        };
-        guest.restore(load).unwrap();
-        step = settle(&mut guest);
-        let printed = lab.printed();
-        assert!(!printed.is_empty() && printed.chunks(before.len()).all(|after| after == before));
     }
+
+    /// How many pages it has handed back since the last call.
+    fn loads(&self) -> usize {
+        self.loaded.swap(0, Relaxed)
+    }
+}
+
+impl Backing for SavedPages {
+    fn load(&self, ranges: &[Range<u64>], write: &mut dyn FnMut(u64, &[u8])) -> io::Result<()> {
+        let pages = self.pages.lock().unwrap();
+        for (at, bytes) in ranges.iter().flat_map(|range| pages.range(range.clone())) {
+            if (1..=*at).contains(&self.intact_below.load(Relaxed)) {
+                return Err(io::Error::other("a page is damaged"));
+            }
+            self.loaded.fetch_add(1, Relaxed);
+            write(*at, bytes);
+        }
+        Ok(())
+    }
+}
+
+/// Runs a blocked guest from its timer until it blocks again.
+fn run_again(guest: &mut Guest, step: &mut Step) {
+    let Step::Blocked(Timers { exact: Some(deadline), .. }) = step else { panic!("{step:?}") };
+    std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
+    *step = settle(guest);
+}
+
+#[test]
+fn memory_is_the_same_after_its_pages_were_away() {
+    for read_ahead in [false, true] {
+        let (lab, saved) = (Lab::new(), Arc::new(SavedPages::default()));
+        let mut guest = lab.start_as(PRINTER, Loading { read_ahead, ..LOADING });
+        assert_eq!(guest.is_paged(), !read_ahead);
+        let mut step = settle(&mut guest);
+        let before = lab.printed()[..256 << 10].to_vec();
+        assert_eq!((&before[..6], &before[PAGE..PAGE + 5]), (&[0; 6][..], &b"never"[..]));
+
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..40 {
+            assert!(guest.meter().resident_bytes() > 100_000);
+            saved.take(&mut guest);
+            let wake = [None, Some(Wake::Work), Some(Wake::Upkeep)][rng.usize(..3)];
+            guest.restore(saved.clone(), wake, rng.bool()).unwrap();
+            run_again(&mut guest, &mut step);
+            let printed = lab.printed();
+            assert!(!printed.is_empty() && printed.chunks(before.len()).all(|after| after == before));
+        }
+    }
+}
+
+/// Fills 200 pages. Then, each millisecond, it counts in one of them and prints the count.
+const COUNTER: &str = r#"
+    (import "wasi_snapshot_preview1" "poll_oneoff" (func $poll (param i32 i32 i32 i32) (result i32)))
+    (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
+    (memory (export "memory") 14)
+    (func (export "_start")
+        (memory.fill (i32.const 65536) (i32.const 1) (i32.const 819200))
+        (i32.store (i32.const 16) (i32.const 1))
+        (i64.store (i32.const 24) (i64.const 1000000))
+        (i64.store (i32.const 200) (i64.const 0x1_00000100))
+        (loop $again
+            (drop (call $poll (i32.const 0) (i32.const 100) (i32.const 1) (i32.const 140)))
+            (i32.store8 (i32.const 500000) (i32.add (i32.load8_u (i32.const 500000)) (i32.const 1)))
+            (i32.store8 (i32.const 256) (i32.load8_u (i32.const 500000)))
+            (drop (call $write (i32.const 1) (i32.const 200) (i32.const 1) (i32.const 208)))
+            (br $again)))"#;
+
+#[test]
+fn a_wake_brings_back_only_what_it_reaches_and_the_next_has_that_in_advance() {
+    let (lab, saved) = (Lab::new(), Arc::new(SavedPages::default()));
+    let mut guest = lab.start(COUNTER);
+    let mut step = settle(&mut guest);
+    let two = 2 * rustix::param::page_size() / PAGE;
+    for expected in [(0, two), (two, 0), (two, 0)] {
+        saved.take(&mut guest);
+        guest.restore(saved.clone(), Some(Wake::Work), true).unwrap();
+        let in_advance = saved.loads();
+        run_again(&mut guest, &mut step);
+        assert_eq!((in_advance, saved.loads()), expected);
+    }
+    let counts = lab.printed();
+    assert!(counts.len() >= 3 && counts.iter().zip(2..=u8::MAX).all(|(count, expected)| *count == expected));
+}
+
+#[test]
+fn a_guest_that_reaches_a_lost_page_ends_and_has_no_further_effect() {
+    let (lab, saved) = (Lab::new(), Arc::new(SavedPages::default()));
+    let mut guest = lab.start(COUNTER);
+    let mut step = settle(&mut guest);
+    lab.printed();
+    saved.take(&mut guest);
+    // Its first page, which has what it prints, is intact. The one that it counts in is not.
+    let first = saved.pages.lock().unwrap().first_key_value().map(|(at, _)| *at).unwrap();
+    saved.intact_below.store(first + 65536, Relaxed);
+    guest.restore(saved, None, true).unwrap();
+    run_again(&mut guest, &mut step);
+    assert_eq!((step, lab.printed()), (Step::Ended(End::MemoryLost("a page is damaged".into())), Vec::new()));
+}
+
+#[test]
+fn a_guest_can_leave_memory_in_the_middle_of_computing() {
+    // Adds 1 to a word in each of 200 pages, round after round, and traps if one is not what it should be.
+    const SWEEPER: &str = r#"
+        (import "wasi_snapshot_preview1" "random_get" (func $call (param i32 i32) (result i32)))
+        (memory (export "memory") 14)
+        (func (export "_start") (local $at i32) (local $round i32)
+            (drop (call $call (i32.const 0) (i32.const 0)))
+            (loop $again
+                (if (i32.ne (i32.load (local.get $at)) (local.get $round)) (then unreachable))
+                (i32.store (local.get $at) (i32.add (local.get $round) (i32.const 1)))
+                (local.set $at (i32.rem_u (i32.add (local.get $at) (i32.const 4096)) (i32.const 819200)))
+                (local.set $round (i32.add (local.get $round) (i32.eqz (local.get $at))))
+                (br $again)))"#;
+    let (mut guest, saved) = (Lab::new().start(SWEEPER), Arc::new(SavedPages::default()));
+    for _ in 0..50 {
+        assert_eq!(guest.step(Waker::noop()), Step::Yielded);
+        saved.take(&mut guest);
+        guest.restore(saved.clone(), None, true).unwrap();
+    }
+    assert!(saved.loads() > 0);
 }
 
 #[test]
 fn a_page_from_elsewhere_is_refused_and_the_guest_can_still_be_dropped() {
-    let mut guest = Lab::new().start(PRINTER);
+    struct Stray(Vec<u8>);
+    impl Backing for Stray {
+        fn load(&self, _: &[Range<u64>], write: &mut dyn FnMut(u64, &[u8])) -> io::Result<()> {
+            write(self.0.as_ptr() as u64, &[1; PAGE]);
+            Ok(())
+        }
+    }
+
+    let (mut guest, stray) = (Lab::new().start(PRINTER), Arc::new(Stray(vec![0; PAGE])));
     settle(&mut guest);
     guest.release().unwrap();
-    let outside = vec![0; PAGE];
-    let load = |write: &mut dyn FnMut(u64, &[u8])| {
-        write(outside.as_ptr() as u64, &[1; PAGE]);
-        Ok(())
-    };
-    assert!(guest.restore(load).unwrap_err().to_string().contains("outside"));
-    assert_eq!(outside, [0; PAGE]);
+    assert!(guest.restore(stray.clone(), None, true).unwrap_err().to_string().contains("outside"));
+    assert_eq!(stray.0, [0; PAGE]);
 }
 
 #[test]

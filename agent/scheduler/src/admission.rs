@@ -13,6 +13,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const GRANT_LIFE: Duration = Duration::from_secs(5);
 /// Start-ups under way at once, however much memory there is: their size is only a guess.
 const MOST_STARTS: usize = 4;
+/// Several start-ups under way are promised at most the limit over this.
+const STARTS_SHARE: u64 = 4;
 /// How many of the waiting operators eviction makes room for at a time.
 const LOOKAHEAD: usize = 4;
 
@@ -93,7 +95,7 @@ impl<Id: Clone + PartialEq> Admission<Id> {
     pub fn admit(&mut self, now: Time, memory: &Memory, can_evict: bool) -> Vec<Id> {
         self.granted.retain(|ticket| now < ticket.at);
         let mut admitted = Vec::new();
-        while let Some(place) = self.next_in_line() {
+        while let Some(place) = self.next_in_line(memory) {
             let alone = self.granted.is_empty();
             let demand = total(self.granted.iter().chain([&self.waiting[place]])).saturating_add(memory.usage);
             let fits = memory.limit.is_none_or(|limit| demand <= limit) && (alone || !memory.is_stalling());
@@ -121,9 +123,16 @@ impl<Id: Clone + PartialEq> Admission<Id> {
         total(self.granted.iter().chain(self.waiting.iter().take(LOOKAHEAD)))
     }
 
-    fn next_in_line(&self) -> Option<usize> {
-        let starts = self.granted.iter().filter(|ticket| ticket.request.entry == Entry::Start).count();
-        self.waiting.iter().position(|ticket| ticket.request.entry == Entry::Wake || starts < MOST_STARTS)
+    fn next_in_line(&self, memory: &Memory) -> Option<usize> {
+        self.waiting.iter().position(|ticket| self.has_turn(ticket, memory))
+    }
+
+    /// Start-ups also take page cache, so those under way may together be promised only a part of the limit.
+    fn has_turn(&self, ticket: &Ticket<Id>, memory: &Memory) -> bool {
+        let starts = || self.granted.iter().filter(|ticket| ticket.request.entry == Entry::Start);
+        let share = memory.limit.map_or(u64::MAX, |limit| limit / STARTS_SHARE);
+        let has_room = || starts().count() < MOST_STARTS && total(starts().chain([ticket])) <= share;
+        ticket.request.entry == Entry::Wake || starts().next().is_none() || has_room()
     }
 }
 

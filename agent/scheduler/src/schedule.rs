@@ -148,6 +148,11 @@ impl Schedule {
         self.last_work
     }
 
+    /// Whether a restore at `now` is for work that is predicted.
+    pub fn expects_work(&self, now: Time) -> bool {
+        self.expected_after(now).is_some_and(|(opens, _)| opens <= now + self.cost.restore_lead())
+    }
+
     /// The share of its dirty pages that a swap-out at `now` may write again. A sleep whose end is known must be long
     /// enough to be worth the wear.
     pub fn may_rewrite(&self, now: Time) -> Option<f32> {
@@ -213,9 +218,10 @@ impl Schedule {
     }
 
     /// The operator as [`evict`](crate::evict) sees it, where swapping it would free `bytes`.
-    /// `None` if it is swapped already, must never be, or is waiting out a failed swap.
+    /// `None` if it is swapped already, must never be, is waiting out a failed swap, or would be restored at once.
     pub fn candidate(&self, now: Time, bytes: u64) -> Option<Candidate> {
-        if !self.resident || self.settings.policy == Policy::Never || now < self.retry_at {
+        let is_due = self.wake_at().is_some_and(|wake| wake - now <= self.cost.restore_lead());
+        if !self.resident || self.settings.policy == Policy::Never || now < self.retry_at || is_due {
             return None;
         }
         let idle = now - self.last_work;

@@ -133,3 +133,14 @@ fn seeded_bursts_stay_within_the_limit_and_all_get_in() {
         assert_eq!(served, requests.len(), "seed {seed}");
     }
 }
+
+#[test]
+fn start_ups_that_are_large_for_the_limit_go_one_at_a_time_and_wakes_pass_them() {
+    let (mut line, memory) = (Admission::default(), Memory { limit: Some(1000), ..Memory::default() });
+    (0..3).for_each(|id| line.request(id, Request { entry: Entry::Start, ..wake(Normal, 200) }, at(0)));
+    assert_eq!(line.admit(at(0), &memory, true), [0]);
+    line.request(9, wake(BestEffort, 200), at(0));
+    assert_eq!(line.admit(at(0), &memory, true), [9]);
+    line.release(&0);
+    assert_eq!(line.admit(at(0), &memory, true), [1]);
+}

@@ -158,7 +158,7 @@ impl<'a> Changes<'a> {
         let (last, mut body) = (self.last, vec![0; frame::BODY]);
         let frames = last.patch_frames().iter().zip(&last.patched);
         for (frame, _) in frames.filter(|(_, contents)| contents.entries().any(|(number, _)| is_absent(&number))) {
-            let entries = frame::unpack(frame, &mut body).ok_or(MALFORMED)?;
+            let entries = frame::unpack(frame, &mut body, |number| is_absent(&number)).ok_or(MALFORMED)?;
             let mut rest = &body[..];
             for (number, len) in entries {
                 let bytes = rest.split_off(..usize::from(len)).ok_or(MALFORMED)?;

@@ -1,8 +1,8 @@
-//! Frames: the unit of compression, sealing and interruption.
+//! Frames: the unit of reading, sealing and interruption.
 //!
 //! ```text
-//! header (postcard)   compressed?, then per entry: page number less the previous one, and length
-//! body                the entries, one after another; LZ4 unless that is no smaller
+//! header (postcard)   per entry: page number less the previous one, and length; per block: entries, and length
+//! blocks              each has some entries, one after another; LZ4 unless that is no smaller
 //! ```
 //!
 //! An entry of [`PAGE`] bytes is a whole page. A shorter one is a [difference](crate::diff).
@@ -14,8 +14,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::pages::PAGE;
 
-/// The most that a frame's entries add up to. Reading one page costs unpacking this much.
+/// The most that a frame's entries add up to.
 pub(crate) const BODY: usize = 8 * PAGE;
+/// The same for a block. Unpacking one page costs unpacking its block, and a smaller one compresses worse.
+const BLOCK: usize = 2 * PAGE;
 /// More than a header takes per entry, including its share of the rest of the frame and its seal.
 pub(crate) const ENTRY_OVERHEAD: usize = 40;
 /// Keeps the header of a frame of tiny differences small.
@@ -23,8 +25,8 @@ const MOST_ENTRIES: usize = 512;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Header {
-    compressed: bool,
     entries: Vec<(u64, u16)>,
+    blocks: Vec<(u16, u16)>,
 }
 
 /// Which pages a frame has entries for.
@@ -82,27 +84,44 @@ pub(crate) fn pack<Bytes: AsRef<[u8]>, E>(
             body.extend_from_slice(bytes);
             previous = number;
         }
-        compressed.resize(lz4_flex::block::get_maximum_output_size(body.len()), 0);
-        let len = lz4_flex::block::compress_into(&body, &mut compressed).expect("the buffer fits the worst case");
-        header.compressed = len < body.len();
-        let header_bytes = postcard::to_stdvec(&header).expect("integers always serialise");
-        Some(Ok([&header_bytes[..], if header.compressed { &compressed[..len] } else { &body }].concat()))
+        let (mut stored, mut rest, mut entries) = (Vec::new(), &body[..], &header.entries[..]);
+        while !entries.is_empty() {
+            let (mut count, mut size) = (0, 0);
+            while let Some(&(_, len)) = entries.get(count).filter(|&&(_, len)| size + usize::from(len) <= BLOCK) {
+                (count, size) = (count + 1, size + usize::from(len));
+            }
+            let block;
+            ((block, rest), entries) = (rest.split_at(size), &entries[count..]);
+            compressed.resize(lz4_flex::block::get_maximum_output_size(size), 0);
+            let len = lz4_flex::block::compress_into(block, &mut compressed).expect("the buffer fits the worst case");
+            stored.extend_from_slice(if len < size { &compressed[..len] } else { block });
+            header.blocks.push((count as u16, len.min(size) as u16));
+        }
+        Some(Ok([postcard::to_stdvec(&header).expect("integers always serialise"), stored].concat()))
     })
 }
 
-/// Unpacks a frame's body into `body`, and gives each entry's page number and length.
-pub(crate) fn unpack(frame: &[u8], body: &mut [u8]) -> Option<Vec<(u64, u16)>> {
-    let (mut header, stored): (Header, _) = postcard::take_from_bytes(frame).ok()?;
-    let body = body.get_mut(..header.entries.iter().map(|&(_, len)| usize::from(len)).sum())?;
-    if header.compressed {
-        (lz4_flex::block::decompress_into(stored, body).ok()? == body.len()).then_some(())?;
-    } else {
-        body.copy_from_slice(stored.get(..body.len())?);
-    }
+/// Unpacks the blocks that have a `wanted` page into `body`, and gives each of their entries' page number and length.
+pub(crate) fn unpack(frame: &[u8], mut body: &mut [u8], wanted: impl Fn(u64) -> bool) -> Option<Vec<(u64, u16)>> {
+    let (mut header, mut stored): (Header, _) = postcard::take_from_bytes(frame).ok()?;
     let mut previous = 0;
     for (number, _) in &mut header.entries {
         *number += previous;
         previous = *number;
     }
-    Some(header.entries)
+    let (mut unpacked, mut rest) = (Vec::new(), &header.entries[..]);
+    for (count, len) in header.blocks {
+        let (entries, block) = (rest.split_off(..usize::from(count))?, stored.split_off(..usize::from(len))?);
+        if !entries.iter().any(|&(number, _)| wanted(number)) {
+            continue;
+        }
+        let part = body.split_off_mut(..entries.iter().map(|&(_, len)| usize::from(len)).sum())?;
+        if block.len() < part.len() {
+            (lz4_flex::block::decompress_into(block, part).ok()? == part.len()).then_some(())?;
+        } else {
+            part.copy_from_slice(block.get(..part.len())?);
+        }
+        unpacked.extend(entries);
+    }
+    Some(unpacked)
 }

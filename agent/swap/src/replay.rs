@@ -62,7 +62,8 @@ impl<'a> Replay<'a> {
 
     /// Hands the pages that this frame completes to `out`, as first page number and consecutive pages.
     pub fn feed(&mut self, frame: &[u8], out: &mut dyn FnMut(u64, &[u8])) -> Result<(), LoadError> {
-        let entries = frame::unpack(frame, &mut self.body).ok_or(MALFORMED)?;
+        let is_wanted = |number| self.wanted.rank(number).is_some_and(|rank| !self.done[rank]);
+        let entries = frame::unpack(frame, &mut self.body, is_wanted).ok_or(MALFORMED)?;
         let mut complete: Vec<(u64, Range<usize>)> = Vec::new();
         let mut end = 0;
         for &(number, len) in &entries {

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use hibernal_sandbox::{End, Guest, Step};
+use hibernal_sandbox::{End, Guest, Step, Wake};
 use hibernal_scheduler::{Entry, Priority, Request, Time};
 use hibernal_swap::{Interrupt, SaveError};
 use tokio::sync::watch;
@@ -21,11 +21,37 @@ use crate::failure::Failure;
 use crate::governor::Grant;
 use crate::host::Host;
 use crate::operator::{Operator, Phase};
+use crate::trim;
 
 /// A guest that computes for this long without once waiting is reported as spinning. It goes on running.
 const SPINNING: Duration = Duration::from_secs(10);
-/// A starting guest holds its place in the start-up queue until it first waits, or for this long.
+/// A starting guest holds its place in the start-up queue until it first waits, or for this long. One that is
+/// paged has seconds of initialising to do, and holds it for as long as the queue allows.
 const START_TURN: Duration = Duration::from_millis(250);
+/// While memory is full, a guest asks for room again each time that it has grown by this much.
+const GROWTH: u64 = 1 << 20;
+/// With less memory than this, a guest that left in the middle of its work would only fault the same pages in again.
+const WORTH_LEAVING: u64 = 4 << 20;
+/// How long a guest is not preempted after the store has failed and given no hint.
+const FAILURE_PAUSE: Duration = Duration::from_secs(10);
+
+/// Why a guest is swapped out.
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Idle,
+    /// Memory is short, and the guest is waiting anyway.
+    Evicted,
+    /// Memory is full, and the guest leaves although it has work.
+    Preempted,
+}
+
+/// A guest that is swapped out.
+#[derive(Clone, Copy)]
+struct Swapped {
+    since: Time,
+    /// The memory that it took before.
+    bytes: u64,
+}
 
 /// Why the driver returns.
 pub enum Over {
@@ -71,8 +97,11 @@ pub struct Driver {
     running: Arc<Running>,
     prober: Option<Box<Prober>>,
     health: watch::Sender<Health>,
-    /// While the guest is swapped, the memory that it took before.
-    swapped: Option<u64>,
+    swapped: Option<Swapped>,
+    /// The memory that the guest was last given room for.
+    admitted: u64,
+    /// Until then the store is taken to refuse the guest's pages.
+    failed_until: Time,
     /// When the guest began, until its first request has been logged.
     began: Option<Instant>,
 }
@@ -85,11 +114,21 @@ impl Driver {
         prober: Option<Box<Prober>>,
         health: watch::Sender<Health>,
     ) -> Self {
-        Self { host, operator, running, prober, health, swapped: None, began: Some(Instant::now()) }
+        Self {
+            host,
+            operator,
+            running,
+            prober,
+            health,
+            swapped: None,
+            admitted: 0,
+            failed_until: Time::ZERO,
+            began: Some(Instant::now()),
+        }
     }
 
     pub async fn run(mut self, guest: Box<Guest>, grant: Grant) -> Over {
-        let swapper = Swapper { guest, slot: self.host.store.slot_for(self.operator.account.clone()) };
+        let swapper = Swapper::new(guest, self.host.store.slot_for(self.operator.account.clone()));
         let Err(over) = self.drive(Box::new(swapper), grant).await;
         self.operator.log.flush();
         self.host.trimmer.after_free();
@@ -117,6 +156,9 @@ impl Driver {
                 *self.running.whereabouts.lock() = Whereabouts::Busy;
                 busy_since = Instant::now();
             }
+            if !self.host.governor.has_room(0) {
+                swapper = Box::pin(self.make_room(swapper)).await?;
+            }
             let (step, used);
             (swapper, step, used) = if appetite.is_computing() {
                 let running = self.running.clone();
@@ -130,7 +172,7 @@ impl Driver {
             let blocked = match step {
                 Step::Ended(end) => return Err(Over::Ended(end)),
                 Step::Yielded => {
-                    grant.take_if(|_| busy_since.elapsed() > START_TURN);
+                    grant.take_if(|_| busy_since.elapsed() > START_TURN && !swapper.guest.is_paged());
                     self.computing(busy_since.elapsed());
                     false
                 }
@@ -193,6 +235,32 @@ impl Driver {
         self.set_health(self.readiness());
     }
 
+    /// Keeps a guest that has grown from running on until there is room. One that is paged may make that room itself,
+    /// by leaving memory and coming back with only the pages that it goes on to reach.
+    async fn make_room(&mut self, mut swapper: Box<Swapper>) -> Result<Box<Swapper>, Over> {
+        let held = self.running.meter.memory_bytes();
+        if held < self.admitted + GROWTH {
+            return Ok(swapper);
+        }
+        self.admitted = held;
+        let can_leave = swapper.guest.is_paged() && held >= WORTH_LEAVING && self.failed_until <= self.host.clock.now();
+        *self.running.whereabouts.lock() = Whereabouts::Crowded { can_leave };
+        let request = Request { entry: Entry::Wake, priority: self.priority(), bytes: GROWTH };
+        let evicted = tokio::select! {
+            _ = self.host.governor.admit(request) => false,
+            () = self.running.signal.any(if can_leave { &[Flag::Evict, Flag::Stop] } else { &[Flag::Stop] }) => true,
+        };
+        if evicted && !self.running.signal.is(Flag::Stop) {
+            swapper = self.swap_out(swapper, None, Cause::Preempted).await?;
+            if self.swapped.is_some() {
+                swapper = self.swap_in(swapper, None, GROWTH).await?;
+            }
+        }
+        self.running.signal.take(Flag::Evict);
+        *self.running.whereabouts.lock() = Whereabouts::Busy;
+        Ok(swapper)
+    }
+
     /// Returns, with the guest resident, when it has something to do.
     async fn wait(&mut self, mut swapper: Box<Swapper>) -> Result<Box<Swapper>, Over> {
         let (clock, signal) = (self.host.clock, self.running.signal.clone());
@@ -218,9 +286,13 @@ impl Driver {
                 // A guest whose next event or timer is always there must still take turns.
                 None if needed => tokio::task::yield_now().await,
                 None if evicted || due(plan.swap_out) => {
-                    swapper = Box::pin(self.swap_out(swapper, plan.fire, evicted)).await?;
+                    swapper =
+                        Box::pin(self.swap_out(swapper, plan.fire, if evicted { Cause::Evicted } else { Cause::Idle }))
+                            .await?;
                 }
-                Some(bytes) if needed || due(plan.restore) => swapper = Box::pin(self.swap_in(swapper, bytes)).await?,
+                Some(Swapped { since, bytes }) if needed || due(plan.restore) => {
+                    swapper = Box::pin(self.swap_in(swapper, Some(self.wake(since, now)), bytes)).await?;
+                }
                 _ => tokio::select! {
                     () = signal.nudged() => {}
                     () = clock.sleep_until([plan.swap_out, plan.restore, plan.fire, probe_at].into_iter().flatten().min()) => {}
@@ -230,17 +302,24 @@ impl Driver {
         }
     }
 
-    /// Gives up, leaving the guest resident, as soon as it is woken or its timer is due at `fire`.
+    /// Why a guest that has slept `since` then is restored.
+    fn wake(&self, since: Time, now: Time) -> Wake {
+        let schedule = self.running.schedule();
+        if schedule.last_work() >= since || schedule.expects_work(now) { Wake::Work } else { Wake::Upkeep }
+    }
+
+    /// Unless the guest is preempted, gives up, leaving it resident, as soon as it is woken or its timer is due at `fire`.
     async fn swap_out(
         &mut self,
         mut swapper: Box<Swapper>,
         fire: Option<Time>,
-        evicted: bool,
+        cause: Cause,
     ) -> Result<Box<Swapper>, Over> {
         let (host, signal) = (self.host.clone(), self.running.signal.clone());
+        let (evicted, preempted) = (cause != Cause::Idle, cause == Cause::Preempted);
         let needed = async {
             tokio::select! {
-                () = signal.any(&[Flag::Woken, Flag::Stop]) => {}
+                () = signal.any(if preempted { &[Flag::Stop] } else { &[Flag::Woken, Flag::Stop] }) => {}
                 () = host.clock.sleep_until(fire) => {}
             }
         };
@@ -258,10 +337,11 @@ impl Driver {
             move || {
                 let resident = running.meter.resident_bytes();
                 let (mut saved, rewritten) = swapper.save(&interrupt, may_rewrite.filter(|_| !evicted));
-                if running.signal.is(Flag::Woken) && saved.is_ok() {
+                if running.signal.is(Flag::Woken) && !preempted && saved.is_ok() {
                     saved = Err(Refusal::Interrupted);
                 } else if saved.is_ok() {
                     swapper.release()?;
+                    evicted.then(trim::trim_heap);
                 }
                 Ok::<_, Failure>((swapper, resident, saved, rewritten))
             }
@@ -280,7 +360,7 @@ impl Driver {
                 self.running.schedule().swapped_out(swap);
                 self.running.swapped_bytes.store(swap.bytes, Relaxed);
                 self.operator.counters.swap_outs.fetch_add(1, Relaxed);
-                self.moved(Some(resident), Whereabouts::Asleep { evicted });
+                self.moved(Some(Swapped { since: host.clock.now(), bytes: resident }), Whereabouts::Asleep { evicted });
                 // A name and what is learned always fit.
                 let _ = host.store.remember(self.operator.key(), &self.running.learned());
                 host.governor.freed();
@@ -292,7 +372,7 @@ impl Driver {
     }
 
     /// A swap-out that `took` so long has left the guest in memory.
-    fn refused(&self, refusal: Refusal, took: Duration) {
+    fn refused(&mut self, refusal: Refusal, took: Duration) {
         self.tell_gateway(false);
         let now = self.host.clock.now();
         let (cause, retry_after) = match refusal {
@@ -306,6 +386,7 @@ impl Driver {
                 if !matches!(*self.running.whereabouts.lock(), Whereabouts::Stuck(_)) {
                     tracing::warn!("{}: it stays in memory: {cause}", self.operator.key());
                 }
+                self.failed_until = now + retry_after.unwrap_or(FAILURE_PAUSE);
                 (cause, retry_after)
             }
         };
@@ -320,18 +401,29 @@ impl Driver {
         self.running.gateway.set_asleep(asleep);
     }
 
-    async fn swap_in(&mut self, mut swapper: Box<Swapper>, bytes: u64) -> Result<Box<Swapper>, Over> {
+    async fn swap_in(
+        &mut self,
+        mut swapper: Box<Swapper>,
+        wake: Option<Wake>,
+        bytes: u64,
+    ) -> Result<Box<Swapper>, Over> {
+        // A restore cannot be stopped halfway, so a paged guest is given only a modest part in advance.
+        let likely = wake.and_then(|wake| swapper.guest.likely_bytes(wake));
+        let advance = likely.filter(|&likely| self.host.governor.is_modest(likely));
+        let bytes = if swapper.guest.is_paged() { advance.unwrap_or(0) + GROWTH } else { bytes };
         let priority = self.priority();
         let _grant = tokio::select! {
             biased;
             grant = self.host.governor.admit(Request { entry: Entry::Wake, priority, bytes }) => grant,
             () = self.running.signal.any(&[Flag::Stop]) => return Err(Over::Stopped),
         };
-        let began = Instant::now();
-        let restore = tokio::task::spawn_blocking(move || swapper.restore().map(|()| swapper));
+        // A grant is given in the end even if nothing could be freed.
+        let (began, has_room) = (Instant::now(), advance.is_some() && self.host.governor.has_room(bytes));
+        let restore = tokio::task::spawn_blocking(move || swapper.restore(wake, has_room).map(|()| swapper));
         let swapper = restore.await.map_err(Failure::internal)??;
 
         self.running.schedule().restored(self.host.clock.now(), began.elapsed());
+        self.admitted = self.running.meter.memory_bytes();
         self.running.swapped_bytes.store(0, Relaxed);
         self.operator.counters.swap_ins.fetch_add(1, Relaxed);
         self.moved(None, Whereabouts::Blocked);
@@ -339,7 +431,7 @@ impl Driver {
         Ok(swapper)
     }
 
-    fn moved(&mut self, swapped: Option<u64>, whereabouts: Whereabouts) {
+    fn moved(&mut self, swapped: Option<Swapped>, whereabouts: Whereabouts) {
         self.swapped = swapped;
         *self.running.whereabouts.lock() = whereabouts;
         *self.operator.phase.lock() = if swapped.is_some() { Phase::Swapped } else { Phase::Running };

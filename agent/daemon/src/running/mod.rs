@@ -73,8 +73,7 @@ pub async fn start(host: &Arc<Host>, operator: &Arc<Operator>, prepared: Prepare
         opened.await.map_err(|error| gateway_failure(&error))?
     };
 
-    // A guest touches about half of its code as it starts.
-    let bytes = prepared.memory_request.max(program.code_bytes() / 2);
+    let bytes = prepared.memory_request.max(program.start_bytes());
     let grant = host.governor.admit(Request { entry: Entry::Start, priority: tuning.settings.priority, bytes }).await;
     let mut fresh = Schedule::new(tuning.settings, host.disk(), clock.now());
     host.store.recall(operator.key()).map(|learned| fresh.recall(&learned));
@@ -151,6 +150,7 @@ impl Instance {
             End::Exited(_) => "Exited",
             End::OutOfMemory(_) => "OutOfMemory",
             End::CodeDamaged => "CodeDamaged",
+            End::MemoryLost(_) => "SwapLost",
             End::Trapped { backtrace, .. } => {
                 log.write(backtrace.as_bytes());
                 log.flush();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use hibernal_api::manage::InstanceStatus;
 use hibernal_gateway::Gateway;
 use hibernal_sandbox::Meter;
-use hibernal_scheduler::{Candidate, Policy, Schedule, Time};
+use hibernal_scheduler::{Candidate, Policy, Schedule, Settings, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::signal::{Flag, Signal};
@@ -29,6 +29,10 @@ pub(super) enum Whereabouts {
     Stuck(Arc<str>),
     /// In memory, and kept from running until its Lease has been renewed.
     Held,
+    /// In memory, and kept from growing until there is room. It may be able to leave and so make room itself.
+    Crowded {
+        can_leave: bool,
+    },
     Asleep {
         evicted: bool,
     },
@@ -93,11 +97,22 @@ impl Running {
 
     /// What evicting the guest would free, if it can be evicted.
     pub fn candidate(&self, now: Time) -> Option<Candidate> {
-        if matches!(*self.whereabouts.lock(), Whereabouts::Busy | Whereabouts::Held | Whereabouts::Asleep { .. }) {
-            return None;
+        let whereabouts = self.whereabouts.lock().clone();
+        match whereabouts {
+            Whereabouts::Blocked | Whereabouts::Stuck(_) => {
+                let bytes = self.meter.memory_bytes();
+                self.schedule().candidate(now, bytes)
+            }
+            Whereabouts::Crowded { can_leave: true } => {
+                let Settings { priority, policy, .. } = self.schedule().settings();
+                (policy != Policy::Never).then(|| Candidate {
+                    priority,
+                    needed_in: Duration::ZERO,
+                    bytes: self.meter.memory_bytes(),
+                })
+            }
+            _ => None,
         }
-        let bytes = self.meter.resident_bytes();
-        self.schedule().candidate(now, bytes)
     }
 
     /// What the scheduler has learned about the guest.
@@ -120,6 +135,7 @@ impl Running {
             (Whereabouts::Asleep { evicted: false }, _) => "it is idle".into(),
             (Whereabouts::Asleep { evicted: true }, _) => "it was evicted because memory was short".into(),
             (Whereabouts::Held, _) => "it waits for its leader election's Lease to be renewed".into(),
+            (Whereabouts::Crowded { .. }, _) => "it waits for memory".into(),
             (Whereabouts::Busy, _) => "it is computing".into(),
             _ if schedule.settings().policy == Policy::Never => "its idle policy is Never".into(),
             (Whereabouts::Stuck(cause), _) => format!("it cannot be swapped out: {cause}"),

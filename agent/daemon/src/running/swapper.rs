@@ -1,11 +1,14 @@
 //! Moves a guest's pages between its memory and its slot in the store. Both directions block.
 
 use std::io;
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hibernal_sandbox::Guest;
+use hibernal_sandbox::{Backing, Guest, Wake};
 use hibernal_scheduler::SwapOut;
 use hibernal_swap::{Interrupt, Run, SaveError, Slot, Terms};
+use parking_lot::Mutex;
 
 use crate::failure::Failure;
 
@@ -23,10 +26,25 @@ pub enum Refusal {
 
 pub struct Swapper {
     pub guest: Box<Guest>,
-    pub slot: Slot,
+    slot: Arc<SharedSlot>,
+    /// The size of the pages in the slot.
+    saved_bytes: u64,
+}
+
+/// A running guest reads from it, and a save writes to it. Those never overlap.
+struct SharedSlot(Mutex<Slot>);
+
+impl Backing for SharedSlot {
+    fn load(&self, ranges: &[Range<u64>], write: &mut dyn FnMut(u64, &[u8])) -> io::Result<()> {
+        self.0.lock().load_within(ranges, write).map(drop).map_err(io::Error::other)
+    }
 }
 
 impl Swapper {
+    pub fn new(guest: Box<Guest>, slot: Slot) -> Self {
+        Self { guest, slot: Arc::new(SharedSlot(Mutex::new(slot))), saved_bytes: 0 }
+    }
+
     /// Copies the dirty pages out, and leaves the guest as it is. It may write the share `may_rewrite` of them again,
     /// and also gives the share that it did.
     pub fn save(&mut self, interrupt: &Interrupt, may_rewrite: Option<f32>) -> (Result<SwapOut, Refusal>, f32) {
@@ -39,15 +57,20 @@ impl Swapper {
             }
         };
         let runs: Vec<_> = pages.into_iter().map(|(address, bytes)| Run { address, bytes }).collect();
-        let dirty = runs.iter().map(|run| run.bytes.len()).sum::<usize>().max(1) as f32;
+        let (partial, mut slot) = (self.guest.is_paged(), self.slot.0.lock());
+        let held: u64 = runs.iter().map(|run| run.bytes.len() as u64).sum();
+        let dirty = held.max(if partial { self.saved_bytes } else { 1 }).max(1) as f32;
         let may_rewrite = may_rewrite.map_or(u64::MAX, |share| (share * dirty) as u64);
-        let outcome = match self.slot.save_on(&runs, Terms { interrupt, may_rewrite }) {
-            Ok(saved) => Ok(SwapOut { took: began.elapsed(), bytes: saved.bytes, written: saved.written }),
+        let outcome = match slot.save_on(&runs, Terms { interrupt, may_rewrite, partial }) {
+            Ok(saved) => {
+                self.saved_bytes = saved.bytes;
+                Ok(SwapOut { took: began.elapsed(), bytes: saved.bytes, written: saved.written })
+            }
             Err(SaveError::Interrupted) => Err(Refusal::Interrupted),
             Err(SaveError::Wear) => Err(Refusal::Wear),
             Err(error) => Err(Refusal::Failed { cause: error.to_string(), retry_after: error.retry_after() }),
         };
-        (outcome, self.slot.take_rewritten() as f32 / dirty)
+        (outcome, slot.take_rewritten() as f32 / dirty)
     }
 
     /// Frees the memory of a guest that has not run since it was saved.
@@ -55,8 +78,8 @@ impl Swapper {
         self.guest.release().map_err(|error| Failure::internal(format!("cannot release its memory: {error}")))
     }
 
-    pub fn restore(&mut self) -> Result<(), Failure> {
-        let restored = self.guest.restore(|write| self.slot.load(write).map(drop).map_err(io::Error::other));
+    pub fn restore(&mut self, wake: Option<Wake>, has_room: bool) -> Result<(), Failure> {
+        let restored = self.guest.restore(self.slot.clone(), wake, has_room);
         restored.map_err(|error| Failure::new("SwapLost", format!("its swapped memory could not be restored: {error}")))
     }
 }

@@ -9,6 +9,8 @@
 
 mod function;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::ops::RangeInclusive;
 

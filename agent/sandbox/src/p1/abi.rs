@@ -8,6 +8,7 @@ use wasmtime::{Caller, Extern, format_err};
 
 use super::Host;
 use crate::FileError;
+use crate::wait::Shared;
 
 /// The most buffers in one vectored read or write, as on Linux.
 const MAX_IOVECS: u32 = 1024;
@@ -95,7 +96,14 @@ pub(super) struct Mem<'a>(pub(super) &'a mut [u8]);
 impl Mem<'_> {
     fn range(&self, at: u32, bytes: usize) -> Outcome<Range<usize>> {
         let end = (at as usize).checked_add(bytes).filter(|end| *end <= self.0.len());
-        Ok(at as usize..end.ok_or(Errno::Fault)?)
+        let range = at as usize..end.ok_or(Errno::Fault)?;
+        // A system call would not fault pages in, and what is lost must not be passed on.
+        let (base, mut is_lost) = (self.0.as_ptr() as usize, false);
+        Shared::with_current(|shared| {
+            shared.pager.as_ref().map(|pager| pager.reach(base + range.start..base + range.end));
+            is_lost = shared.lost().is_some();
+        });
+        if is_lost { Err(Errno::Fault) } else { Ok(range) }
     }
 
     pub(super) fn slice(&self, at: u32, bytes: usize) -> Outcome<&[u8]> {
@@ -164,6 +172,9 @@ pub(super) fn split<'a>(caller: &'a mut Caller<'_, Host>) -> wasmtime::Result<(M
     let memory = memory.ok_or_else(|| format_err!("the module makes system calls but exports no `memory`"))?;
     let (bytes, host) = memory.data_and_store_mut(caller);
     host.abi.memory = Some(memory);
+    if let Some(cause) = host.shared.lost() {
+        return Err(format_err!("{cause}"));
+    }
     // Every call that can block comes through here, so a blocked guest's memory is always known.
     *host.shared.exported.lock() = bytes.as_ptr() as usize..bytes.as_ptr() as usize + bytes.len();
     Ok((Mem(bytes), host))

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use wasmtime::{Engine, ExternType, InstancePre, Linker, Memory, Module, bail};
 
 use crate::wait::Shared;
-use crate::{Launch, context};
+use crate::{Launch, context, mapping};
 use descriptors::Descriptors;
 use timer_heap::TimerHeap;
 use timer_report::TimerReport;
@@ -61,6 +61,12 @@ pub(crate) async fn run(linked: InstancePre<Host>, launch: Launch, shared: Arc<S
     let mut store = context::store(linked.module().engine(), launch, shared, state);
     // Boxed, so that a guest does not carry the state of its start for life.
     let instance = Box::pin(linked.instantiate_async(&mut store)).await?;
+    if store.data().shared.pager.is_some()
+        && let Some(memory) = instance.get_memory(&mut store, "memory")
+    {
+        let start = memory.data_ptr(&store) as usize;
+        mapping::forgo_read_ahead(&(start..start + memory.data_size(&store)));
+    }
     instance.get_typed_func::<(), ()>(&mut store, "_start")?.call_async(&mut store, ()).await?;
     Ok(0)
 }
