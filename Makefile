@@ -16,6 +16,7 @@ CARGO_TEST = RUST_LIB_BACKTRACE=$${RUST_LIB_BACKTRACE:-0} $(CARGO) test $(PROFIL
 
 NATIVE := $(CARGO_TARGET_DIR)/release
 WASM := $(HIBERNAL_CACHE)/target-wasm/wasm32-wasip2/wasm
+SMALL := $(HIBERNAL_CACHE)/target-small
 GO_OUT := $(HIBERNAL_CACHE)/go-out
 # With -trimpath, tests and vet reuse what operators/go/build.sh has compiled.
 GO := CGO_ENABLED=0 go -C operators/go
@@ -29,7 +30,7 @@ UNIT_TESTS := --lib --bins $(addprefix --test=,egress file guests manifests plac
 # Puts a file at the target by renaming, because the old one may be running.
 publish = mkdir -p $(@D) && { cmp -s $(1) $@ || { cp $(1) $@.$$$$ && mv $@.$$$$ $@; }; }
 
-.PHONY: dist check test lint demo bench bench-quick tools native rust-guests go-guest fetcher fixtures
+.PHONY: dist check test lint demo bench bench-quick baselines tools native rust-guests go-guest fetcher fixtures
 .NOTPARALLEL:
 
 dist: dist/hibernald dist/hibernal dist/operators/ring-rust.wasm dist/operators/ring-go.wasm
@@ -79,9 +80,10 @@ lint:
 	cargo fmt --all --check
 	$(CARGO) clippy $(PROFILE) --locked $(PACKAGES) --all-targets -- -D warnings
 	scripts/cargo-wasm clippy --locked $(GUESTS) -- -D warnings
-	@unformatted=$$(gofmt -l operators $(FIXTURES)) && { [ -z "$$unformatted" ] || ! echo "run gofmt -w on $$unformatted"; }
+	@unformatted=$$(gofmt -l agent operators $(FIXTURES)) && { [ -z "$$unformatted" ] || ! echo "run gofmt -w on $$unformatted"; }
 	$(GO) vet -trimpath ./...
 	GOOS=wasip1 GOARCH=wasm $(GO) vet -trimpath -tags=ossignal ./...
+	go vet agent/sandbox/src/go/fixture/main.go
 	for fixture in $(FIXTURES); do CGO_ENABLED=0 go -C $$fixture vet -trimpath ./... || exit; done
 	scripts/install-tools shellcheck
 	$(HIBERNAL_CACHE)/bin/shellcheck --external-sources $(SHELL_SCRIPTS)
@@ -90,9 +92,16 @@ demo: dist/hibernald dist/operators/ring-rust.wasm tools
 	@$(NATIVE)/demo $(DEMO_FLAGS)
 
 bench-quick: BENCH_FLAGS += --quick
-bench bench-quick: dist tools
-	operators/go/build.sh native $(NATIVE)/ring-go
+bench bench-quick: dist tools baselines
 	$(NATIVE)/bench $(BENCH_FLAGS)
+
+# What the benchmark runs natively, and its own workload. The guests' profile builds for size.
+baselines: dist
+	operators/go/build.sh native $(NATIVE)/ring-go
+	CARGO_TARGET_DIR=$(SMALL) $(CARGO) build --locked --config operators/rust/wasm.toml --profile wasm -p ring-rust
+	strip -o $(NATIVE)/ring-rust-small $(SMALL)/wasm/ring-rust
+	mkdir -p $(HIBERNAL_CACHE)/workload
+	cp hw-tests/fixtures/workload/* $(NATIVE)/ring-go dist/operators/ring-go.wasm $(HIBERNAL_CACHE)/workload
 
 include operators/operators.mk
 include image/image.mk

@@ -35,7 +35,7 @@ mod wait;
 
 pub use control_plane::{ControlPlane, ControlPlaneOptions, FRONT_PROXY_USER};
 pub use host::{Host, NODE_NAME, http_get};
-pub use isolation::{ADDRESS, OTHER_ADDRESS, isolated};
+pub use isolation::{ADDRESS, OTHER_ADDRESS, bring_up_network, isolated};
 pub use metrics::Metrics;
 pub use modules::{Guest, compiled, digest, probe_module};
 pub use operator::{Operator, Status};

@@ -7,16 +7,37 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::usage::MIB;
+use crate::usage::{MIB, field};
 
-/// The files that hold the usage and the limit, in version 2 and in version 1.
-const FILES: [(&str, &str); 2] = [("memory.current", "memory.max"), ("memory.usage_in_bytes", "memory.limit_in_bytes")];
-
-/// A new child cgroup. Drop it after its processes.
-pub struct Cgroup {
-    folder: PathBuf,
+/// What the two versions call things.
+struct Names {
     usage: &'static str,
     limit: &'static str,
+    /// Has the count `oom_kill`.
+    events: &'static str,
+    /// A file, and what in it forbids swapping and what favours it.
+    swap: (&'static str, &'static str, &'static str),
+}
+
+const VERSIONS: [Names; 2] = [
+    Names {
+        usage: "memory.current",
+        limit: "memory.max",
+        events: "memory.events",
+        swap: ("memory.swap.max", "0", "max"),
+    },
+    Names {
+        usage: "memory.usage_in_bytes",
+        limit: "memory.limit_in_bytes",
+        events: "memory.oom_control",
+        swap: ("memory.swappiness", "0", "100"),
+    },
+];
+
+/// A new child cgroup, which does not swap. Drop it after its processes.
+pub struct Cgroup {
+    folder: PathBuf,
+    names: &'static Names,
 }
 
 impl Cgroup {
@@ -34,11 +55,16 @@ impl Cgroup {
         };
         let folder = parent.join(format!("hibernal-bench-{:08x}", fastrand::u32(..)));
         fs::create_dir(&folder).with_context(advice)?;
-        let Some((usage, limit)) = FILES.into_iter().find(|(usage, _)| folder.join(usage).exists()) else {
+        let Some(names) = VERSIONS.iter().find(|names| folder.join(names.usage).exists()) else {
             fs::remove_dir(&folder)?;
             return Err(anyhow::Error::msg(advice()));
         };
-        Ok(Self { folder, usage, limit })
+        let cgroup = Self { folder, names };
+        // A kernel without swap has no such file.
+        if cgroup.folder.join(names.swap.0).exists() {
+            cgroup.write(names.swap.0, names.swap.1)?;
+        }
+        Ok(cgroup)
     }
 
     /// Words that run the command after them inside this cgroup, as the same process.
@@ -48,14 +74,39 @@ impl Cgroup {
     }
 
     /// Limits the cgroup's memory, page cache included.
-    pub fn limit(&self, mebibytes: usize) -> Result<()> {
-        let file = self.folder.join(self.limit);
-        fs::write(&file, (mebibytes << 20).to_string()).with_context(|| format!("cannot write {}", file.display()))
+    pub fn limit(&self, bytes: usize) -> Result<()> {
+        self.write(self.names.limit, &bytes.to_string())
+    }
+
+    pub fn allow_swap(&self) -> Result<()> {
+        self.write(self.names.swap.0, self.names.swap.2)
     }
 
     /// What the cgroup is charged, in MiB.
     pub fn usage(&self) -> Result<f64> {
-        Ok(fs::read_to_string(self.folder.join(self.usage))?.trim().parse::<f64>()? / MIB)
+        Ok(self.read(self.names.usage)?.trim().parse::<f64>()? / MIB)
+    }
+
+    /// The bytes that it has in swap.
+    pub fn swapped(&self) -> Result<f64> {
+        match self.read("memory.swap.current") {
+            Ok(bytes) => Ok(bytes.trim().parse()?),
+            Err(_) => field(&self.read("memory.stat")?, "swap ").context("the kernel does not count swap"),
+        }
+    }
+
+    /// How many of its processes the kernel has killed for lack of memory.
+    pub fn kills(&self) -> Result<usize> {
+        Ok(field(&self.read(self.names.events)?, "oom_kill ").context("the kernel does not count kills")? as usize)
+    }
+
+    fn read(&self, name: &str) -> Result<String> {
+        Ok(fs::read_to_string(self.folder.join(name))?)
+    }
+
+    fn write(&self, name: &str, value: &str) -> Result<()> {
+        let file = self.folder.join(name);
+        fs::write(&file, value).with_context(|| format!("cannot write {}", file.display()))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -49,10 +49,8 @@ pub struct Hosted<'a> {
     pub ring: Ring,
     pub operators: Vec<Operator>,
     pub host: Host,
-    cgroup: Option<Cgroup>,
+    cgroup: Option<Rc<Cgroup>>,
     namespace: String,
-    /// A private copy: any other process that ran the same file would take a share of its PSS.
-    program: PathBuf,
     lab: &'a Lab<'a>,
 }
 
@@ -60,36 +58,32 @@ impl<'a> Hosted<'a> {
     /// Prepares a host that runs `guests` with `spec`, in place of any earlier host's operators.
     pub async fn prepare(lab: &'a Lab<'a>, guests: &[Guest], spec: Value) -> Result<Self> {
         remove_operators(lab).await?;
-        let mut host = Host::new(&lab.cluster)?;
-        host.quiet = true;
-        host.args = lab.plan.host_flags.iter().map(OsString::from).collect();
-        let program = host.dir().join("hibernald");
-        fs::copy(dist("hibernald")?, &program)?;
+        let host = new_host(lab)?;
         let (ring, namespace) = lab.ring(guests.len()).await?;
         let mut operators = Vec::new();
         for (hop, &guest) in guests.iter().enumerate() {
             operators.push(ring.operator(hop, &lab.install(guest, &host).await?));
         }
-        let mut hosted = Self { ring, operators, host, cgroup: None, namespace, program, lab };
+        let mut hosted = Self { ring, operators, host, cgroup: None, namespace, lab };
         hosted.change(spec).await?;
         Ok(hosted)
     }
 
     /// Starts the host, or starts it again, in a new cgroup and with a cold page cache.
     pub async fn launch(&mut self, limit_mib: Option<usize>) -> Result<Start> {
-        self.host.kill();
-        self.cgroup = self.lab.cgroup()?;
+        let cgroup = self.lab.cgroup()?;
         if let Some(limit) = limit_mib {
-            self.cgroup.as_ref().context("a memory limit needs a cgroup")?.limit(limit)?;
+            cgroup.as_ref().context("a memory limit needs a cgroup")?.limit(limit << 20)?;
         }
-        // A page is charged to the cgroup that first reads it.
-        usage::evict(self.host.dir())?;
-        self.host.wrapper = self.cgroup.as_ref().map(Cgroup::wrapper).unwrap_or_default();
-        self.host.wrapper.extend(["sh", "-c", r#"shift && exec "$0" "$@""#].map(OsString::from));
-        self.host.wrapper.push(self.program.clone().into());
+        self.launch_in(cgroup).await
+    }
 
+    /// [`launch`](Self::launch), in a cgroup that has been set up.
+    pub async fn launch_in(&mut self, cgroup: Option<Rc<Cgroup>>) -> Result<Start> {
+        self.host.kill();
+        self.cgroup = cgroup;
+        launch(&mut self.host, self.cgroup.as_deref())?;
         let began = Instant::now();
-        self.host.launch()?;
         self.host.ready(&self.lab.cluster).await?;
         self.all_ready().await?;
         let ready = began.elapsed();
@@ -134,7 +128,7 @@ impl<'a> Hosted<'a> {
 
     /// The memory now.
     pub fn memory(&self) -> Result<Memory> {
-        usage::memory(&[self.host.pid()?], self.cgroup.as_ref())
+        usage::memory(&[self.host.pid()?], self.cgroup.as_deref())
     }
 
     /// The settled memory once every operator is swapped out, and its profile.
@@ -142,15 +136,6 @@ impl<'a> Hosted<'a> {
         self.all_swapped().await?;
         let memory = usage::settled(|| self.memory()).await?;
         Ok((memory, usage::profile(self.host.pid()?, &self.host.data_dir())?))
-    }
-
-    /// Fails if an operator has restarted, which would make the figures meaningless.
-    pub async fn check_no_restarts(&self) -> Result<()> {
-        for operator in self.api().list(&Default::default()).await? {
-            let status = &operator.data["status"];
-            ensure!(status["restarts"].as_u64().unwrap_or(0) == 0, "{} restarted: {status}", operator.name_any());
-        }
-        Ok(())
     }
 
     async fn all_swapped(&self) -> Result<()> {
@@ -190,6 +175,34 @@ impl<'a> Hosted<'a> {
         let lines: Vec<&str> = log.lines().collect();
         format!("hibernald's log ends:\n{}\n", lines[lines.len().saturating_sub(10)..].join("\n"))
     }
+}
+
+/// A host with a copy of its own of the program: any other process that ran the same file would take a share of it.
+pub fn new_host(lab: &Lab<'_>) -> Result<Host> {
+    let mut host = Host::new(&lab.cluster)?;
+    host.quiet = true;
+    host.args = lab.plan.host_flags.iter().map(OsString::from).collect();
+    fs::copy(dist("hibernald")?, host.dir().join("hibernald"))?;
+    Ok(host)
+}
+
+/// Starts a host from [`new_host`] with a cold page cache, because a page is charged to the cgroup that first reads it.
+pub fn launch(host: &mut Host, cgroup: Option<&Cgroup>) -> Result<()> {
+    usage::evict(host.dir())?;
+    host.wrapper = cgroup.map(Cgroup::wrapper).unwrap_or_default();
+    host.wrapper.extend(["sh", "-c", r#"shift && exec "$0" "$@""#].map(OsString::from));
+    host.wrapper.push(host.dir().join("hibernald").into());
+    host.launch()
+}
+
+/// Fails if an operator has restarted, which would make the figures meaningless.
+pub async fn check_no_restarts(lab: &Lab<'_>) -> Result<()> {
+    let operators = Api::<DynamicObject>::all_with(lab.cluster.client(), &operator_resource());
+    for operator in operators.list(&Default::default()).await? {
+        let status = &operator.data["status"];
+        ensure!(status["restarts"].as_u64().unwrap_or(0) == 0, "{} restarted: {status}", operator.name_any());
+    }
+    Ok(())
 }
 
 fn operator_resource() -> ApiResource {

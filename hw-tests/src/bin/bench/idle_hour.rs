@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use hibernal_hw_tests::Guest;
 use serde_json::json;
 
-use crate::hosted::Hosted;
+use crate::hosted::{Hosted, check_no_restarts};
 use crate::lab::Lab;
 use crate::results::{IdleHour, Shape};
 use crate::usage;
@@ -102,7 +102,7 @@ pub async fn run(lab: &Lab<'_>, mut guests: Vec<Guest>) -> Result<()> {
     }
     // Operators that had stopped working would also look cheap.
     hosted.lap().await?;
-    hosted.check_no_restarts().await
+    check_no_restarts(lab).await
 }
 
 /// Sums the writes in an API server's metrics by resource.

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::rc::Rc;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -46,8 +47,8 @@ impl<'a> Lab<'a> {
     }
 
     /// A new cgroup, where they can be made.
-    pub fn cgroup(&self) -> Result<Option<Cgroup>> {
-        self.has_cgroups.then(|| Cgroup::create(self.plan.cgroup.as_deref())).transpose()
+    pub fn cgroup(&self) -> Result<Option<Rc<Cgroup>>> {
+        self.has_cgroups.then(|| Cgroup::create(self.plan.cgroup.as_deref()).map(Rc::new)).transpose()
     }
 
     /// A new ring, and the namespace of its ServiceAccount.
@@ -63,6 +64,13 @@ impl<'a> Lab<'a> {
         Ok(folder)
     }
 
+    /// Writes a module and compiles it. Gives its entry in the cache that tests share.
+    pub async fn prepare(&self, guest: Guest) -> Result<PathBuf> {
+        let module = self.folder("modules")?.join(guest.file_name());
+        fs::write(&module, guest.module()?)?;
+        compiled(&module).await
+    }
+
     /// Gives `host` a module and its compiled code, and returns the module's URL.
     ///
     /// Hosts run one at a time, so they share one copy through hard links.
@@ -71,8 +79,7 @@ impl<'a> Lab<'a> {
         let code = self.folder(&format!("{name}.code"))?;
         let module = self.folder("modules")?.join(&name);
         if code.read_dir()?.next().is_none() {
-            fs::write(&module, guest.module()?)?;
-            let entry = compiled(&module).await?;
+            let entry = self.prepare(guest).await?;
             fs::copy(&entry, code.join(entry.file_name().context("a cache entry has a name")?))?;
         }
         let installed = host.module_dir().join(&name);

@@ -4,6 +4,7 @@ mod cgroup;
 mod hosted;
 mod idle_hour;
 mod lab;
+mod limit;
 mod native;
 mod neighbours;
 mod options;
@@ -34,7 +35,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(options: Options) -> Result<()> {
-    let step = options.step;
+    let (step, trial) = (options.step, options.trial.clone());
     let plan = Plan::from(options);
     let measured = match step {
         Step::Report => Ok(()),
@@ -42,7 +43,8 @@ async fn run(options: Options) -> Result<()> {
             // Dropping the measurement ends its processes and removes its cgroups and files.
             let mut terminate = signal(SignalKind::terminate())?;
             tokio::select! {
-                outcome = measure(&plan) => outcome,
+                outcome = limit::trial::run(&plan, trial.as_deref().unwrap_or_default()), if trial.is_some() => return outcome,
+                outcome = measure(&plan), if trial.is_none() => outcome,
                 _ = tokio::signal::ctrl_c() => bail!("interrupted"),
                 _ = terminate.recv() => bail!("terminated"),
             }

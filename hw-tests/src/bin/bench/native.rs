@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::rc::Rc;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +20,8 @@ use crate::usage;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Language {
     Rust,
+    /// Built for size.
+    SmallRust,
     Go,
 }
 
@@ -26,12 +29,17 @@ pub enum Language {
 pub struct Native {
     pub ring: Ring,
     processes: Vec<Process>,
-    cgroup: Option<Cgroup>,
+    cgroup: Option<Rc<Cgroup>>,
 }
 
 impl Native {
     /// Starts the processes with a cold page cache, and waits until a change has gone round.
     pub async fn start(lab: &Lab<'_>, language: Language, shape: Shape) -> Result<Self> {
+        Self::start_in(lab, language, shape, lab.cgroup()?).await
+    }
+
+    /// [`start`](Self::start), in a cgroup that has been set up.
+    pub async fn start_in(lab: &Lab<'_>, language: Language, shape: Shape, cgroup: Option<Rc<Cgroup>>) -> Result<Self> {
         let (ring, namespace) = lab.ring(shape.operators).await?;
         let scratch = lab.folder(&namespace)?;
         let kubeconfig = scratch.join("kubeconfig");
@@ -39,9 +47,9 @@ impl Native {
         let programs = copies(lab, language, shape.operators)?;
 
         let log = scratch.join("log");
-        let mut native = Self { ring, processes: Vec::new(), cgroup: lab.cgroup()? };
+        let mut native = Self { ring, processes: Vec::new(), cgroup };
         for (hop, program) in programs.into_iter().enumerate() {
-            let mut words: Vec<OsString> = native.cgroup.as_ref().map(Cgroup::wrapper).unwrap_or_default();
+            let mut words: Vec<OsString> = native.cgroup.as_deref().map(Cgroup::wrapper).unwrap_or_default();
             words.push(program.into());
             let mut command = Command::new(&words[0]);
             command.args(&words[1..]).env_clear().envs(native.ring.env(hop));
@@ -57,7 +65,7 @@ impl Native {
 
     /// The memory now.
     pub fn memory(&self) -> Result<Memory> {
-        usage::memory(&self.processes.iter().map(Process::pid).collect::<Vec<_>>(), self.cgroup.as_ref())
+        usage::memory(&self.processes.iter().map(Process::pid).collect::<Vec<_>>(), self.cgroup.as_deref())
     }
 }
 
@@ -74,6 +82,7 @@ fn copies(lab: &Lab<'_>, language: Language, count: usize) -> Result<Vec<PathBuf
     let folder = lab.folder(&format!("{language:?}"))?;
     let original = env::current_exe()?.with_file_name(match language {
         Language::Rust => "ring-rust",
+        Language::SmallRust => "ring-rust-small",
         Language::Go => "ring-go",
     });
     ensure!(original.exists(), "{} is missing; `make bench` builds it", original.display());

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Parser, ValueEnum};
-use hibernal_hw_tests::repository;
+use clap::{Args, Parser, ValueEnum};
+use hibernal_hw_tests::{cache_dir, repository};
+
+use crate::results::Side;
 
 /// Measures Hibernal beside the same operators as native processes.
 ///
@@ -22,7 +24,7 @@ pub struct Options {
     /// Use small sizes
     #[arg(long)]
     quick: bool,
-    /// The scenarios to run [default: all but idle-hour]
+    /// The scenarios to run [default: all but idle-hour and the two searches, which take an hour each]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Scenario>,
     /// Numbers of operators, in place of each scenario's own
@@ -46,9 +48,50 @@ pub struct Options {
     /// The cgroup in which to make child cgroups [default: this process's own]
     #[arg(long)]
     cgroup: Option<PathBuf>,
+    #[command(flatten)]
+    limits: LimitOptions,
+    /// Run one trial of a search
+    #[arg(long, hide = true)]
+    pub trial: Option<String>,
     /// Further flags for hibernald, such as --disk-class=ssd
     #[arg(last = true)]
     host_flags: Vec<String>,
+}
+
+/// For the scenarios that search for the smallest memory limit.
+#[derive(Args)]
+#[command(next_help_heading = "The search for the smallest limit")]
+pub struct LimitOptions {
+    /// A folder with a workload.yaml, for the limit scenario [default: two Go ring operators]
+    #[arg(long, value_name = "DIR")]
+    workload: Option<PathBuf>,
+    /// What to compare
+    #[arg(long, value_delimiter = ',', default_value = "hibernal,native,gomemlimit,zram")]
+    pub sides: Vec<Side>,
+    /// The time between changes, for each load [default: 6s,30s, and 10s for ring-limit]
+    #[arg(long, value_delimiter = ',', value_parser = period)]
+    pub every: Vec<Duration>,
+    /// Within what time 95% of changes must be handled [default: 2s, and twice the unlimited lap for ring-limit]
+    #[arg(long, value_parser = period)]
+    pub deadline: Option<Duration>,
+    /// The changes that each trial measures
+    #[arg(long, default_value_t = 20, value_parser = count())]
+    pub changes: usize,
+    /// Limits to try, in MiB, in place of a search
+    #[arg(long, value_delimiter = ',', value_parser = count())]
+    pub limits: Vec<usize>,
+}
+
+impl LimitOptions {
+    pub fn workload(&self) -> PathBuf {
+        self.workload.clone().unwrap_or_else(|| cache_dir().join("workload"))
+    }
+}
+
+fn period(text: &str) -> anyhow::Result<Duration> {
+    let period = humantime::parse_duration(text)?;
+    anyhow::ensure!((1..=86_400_000).contains(&period.as_millis()), "it must be from 1ms to a day");
+    Ok(period)
 }
 
 fn count() -> RangedU64ValueParser<usize> {
@@ -81,6 +124,10 @@ pub enum Scenario {
     Neighbours,
     /// What a Rust ring with one Go operator costs while nothing happens
     IdleHour,
+    /// The smallest memory limit for a folder of operators, beside native processes
+    Limit,
+    /// The smallest memory limit for a ring of distinct Rust operators, beside native processes
+    RingLimit,
 }
 
 /// What to measure, with every default filled in.
@@ -95,6 +142,7 @@ pub struct Plan {
     pub cgroup: Option<PathBuf>,
     pub host_flags: Vec<String>,
     pub quick: bool,
+    pub limits: LimitOptions,
     sizes: Vec<usize>,
 }
 
@@ -115,6 +163,7 @@ impl From<Options> for Plan {
             cgroup,
             host_flags,
             quick,
+            limits: options.limits,
             sizes,
         }
     }
@@ -128,8 +177,9 @@ impl Plan {
             (Scenario::Ring, false) => &[1, 10, 50, 100],
             (Scenario::Ring, true) => &[1, 10],
             (Scenario::Heap, false) => &[20],
-            (Scenario::Squeeze | Scenario::IdleHour, false) => &[100],
-            (Scenario::Heap | Scenario::Squeeze | Scenario::IdleHour, true) => &[10],
+            (Scenario::Limit, _) => &[],
+            (Scenario::Squeeze | Scenario::IdleHour | Scenario::RingLimit, false) => &[100],
+            (Scenario::Heap | Scenario::Squeeze | Scenario::IdleHour | Scenario::RingLimit, true) => &[10],
             (Scenario::Neighbours, _) => &[10],
             (Scenario::Go, false) => &[1, 5],
             (Scenario::Go, true) => &[1, 3],

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
-use std::{fs, io};
+use std::{fmt, fs, io};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+
+use crate::limit::Bracket;
 
 const FILE: &str = "results.json";
 
@@ -21,6 +23,8 @@ pub struct Results {
     pub scale: Vec<Row<Scale>>,
     pub neighbours: Vec<Row<Neighbours>>,
     pub idle_hour: Vec<Row<IdleHour>>,
+    pub limit: Vec<Row<Limits>>,
+    pub ring_limit: Vec<Row<Limits>>,
 }
 
 impl Results {
@@ -100,6 +104,9 @@ pub struct HostedFigures {
     pub resident: Latency,
     pub waking_warm: Latency,
     pub waking_cold: Latency,
+    /// The size of one module's compiled code.
+    #[serde(default)]
+    pub code_bytes: Option<u64>,
 }
 
 /// A ring of processes.
@@ -128,6 +135,67 @@ pub struct Limited {
     pub latency: Latency,
     pub memory: Memory,
     pub swap_outs: u64,
+}
+
+/// The searches for the smallest memory limit of some operators.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Limits {
+    /// The Deployments of a workload.
+    pub programs: Vec<String>,
+    pub loads: Vec<Load>,
+}
+
+/// The trials at one pace of changes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Load {
+    pub every_seconds: f64,
+    pub deadline_seconds: f64,
+    pub sides: BTreeMap<Side, Vec<Trial>>,
+}
+
+impl Load {
+    pub fn bracket(&self, side: Side) -> Bracket {
+        let trials = self.sides.get(&side).into_iter().flatten();
+        Bracket::of(trials.filter_map(|trial| Some((trial.limit_mib?, trial.failure.is_none()))))
+    }
+}
+
+/// One way to run the operators.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Hibernal,
+    /// Processes
+    Native,
+    /// Processes with the workload's GOMEMLIMIT
+    Gomemlimit,
+    /// Processes that swap to zram, whose memory counts towards the limit
+    Zram,
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Hibernal => "Hibernal",
+            Self::Native => "Native",
+            Self::Gomemlimit => "Native, GOMEMLIMIT",
+            Self::Zram => "Native, zram",
+        })
+    }
+}
+
+/// One side under one limit.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Trial {
+    pub limit_mib: Option<usize>,
+    /// Why it did not pass.
+    pub failure: Option<String>,
+    /// From the start of the installation until a change of each kind had been handled.
+    pub start_seconds: f64,
+    /// How long each measured change took.
+    pub seconds: Vec<f64>,
+    /// The medians of a sample at a random moment after each change.
+    pub memory: Option<Memory>,
 }
 
 /// Many operators.

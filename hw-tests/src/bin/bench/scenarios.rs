@@ -1,15 +1,15 @@
 //! The experiments.
 
 use anyhow::{Result, ensure};
-use hibernal_hw_tests::Guest;
+use hibernal_hw_tests::{Guest, files_under};
 use serde_json::json;
 
-use crate::hosted::{Hosted, PageCache, never_swapping, quickly_swapping};
+use crate::hosted::{Hosted, PageCache, check_no_restarts, never_swapping, quickly_swapping};
 use crate::lab::Lab;
 use crate::native::{Language, Native};
 use crate::options::Scenario;
 use crate::results::{Comparison, HostedFigures, Latency, Limited, NativeFigures, Scale, Shape, Squeeze};
-use crate::{idle_hour, neighbours, usage};
+use crate::{idle_hour, limit, neighbours, usage};
 
 /// Changes that go round unmeasured, while connections and caches fill.
 const WARM_UP_LAPS: usize = 2;
@@ -19,6 +19,9 @@ const SHARED_MODULES: usize = 10;
 
 /// Runs `scenario` at each of its sizes, and records each row as it is measured.
 pub async fn run(scenario: Scenario, lab: &Lab<'_>) -> Result<()> {
+    if let Scenario::Limit = scenario {
+        return limit::workload(lab, &lab.plan.limits.workload()).await;
+    }
     for &operators in lab.plan.sizes(scenario) {
         eprintln!("{scenario:?} with {operators} operators");
         let distinct = Shape { operators, modules: operators, heap_mib: 0 };
@@ -55,6 +58,8 @@ pub async fn run(scenario: Scenario, lab: &Lab<'_>) -> Result<()> {
                 let figures = neighbours::run(lab, &guests(Language::Rust, distinct)).await?;
                 lab.record(|results| &mut results.neighbours, distinct, figures)?;
             }
+            Scenario::RingLimit => limit::ring(lab, distinct).await?,
+            Scenario::Limit => unreachable!("a workload has its own size"),
             Scenario::IdleHour => idle_hour::run(lab, guests(Language::Rust, distinct)).await?,
         }
     }
@@ -91,7 +96,7 @@ async fn compare(lab: &Lab<'_>, language: Language, shape: Shape) -> Result<Comp
     let waking_warm = hosted.waking_laps(PageCache::Warm).await?;
     let (idle, idle_profile) = hosted.idle_memory().await?;
     let waking_cold = hosted.waking_laps(PageCache::Cold).await?;
-    hosted.check_no_restarts().await?;
+    check_no_restarts(lab).await?;
     eprintln!(
         "  PSS {:.1} MiB active, {:.1} idle; hop {:.2} ms resident, {:.2} warm, {:.2} cold",
         active.pss,
@@ -101,13 +106,15 @@ async fn compare(lab: &Lab<'_>, language: Language, shape: Shape) -> Result<Comp
         waking_cold.median()
     );
 
-    let hosted = HostedFigures { active, idle, idle_profile, resident, waking_warm, waking_cold };
+    let code = files_under(&hosted.host.data_dir().join("code"));
+    let code_bytes = code.iter().filter_map(|file| Some(file.metadata().ok()?.len())).max();
+    let hosted = HostedFigures { active, idle, idle_profile, resident, waking_warm, waking_cold, code_bytes };
     let mut comparison = Comparison { hosted, ..Comparison::default() };
     // The processes have been idle since the alternating laps.
     if let (Some(native), Some(active)) = (native, native_active) {
         let figures = Some(NativeFigures { active, idle: native.memory()?, latency: baseline });
         match language {
-            Language::Rust => comparison.native_rust = figures,
+            Language::Rust | Language::SmallRust => comparison.native_rust = figures,
             Language::Go => comparison.native_go = figures,
         }
     }
@@ -138,7 +145,7 @@ async fn squeeze(lab: &Lab<'_>, shape: Shape) -> Result<Squeeze> {
         let latency = hosted.laps(lab.plan.laps).await?;
         let memory = hosted.memory()?;
         let swap_outs = hosted.host.metrics().await?.sum("hibernal_swap_outs_total") as u64;
-        hosted.check_no_restarts().await?;
+        check_no_restarts(lab).await?;
         anyhow::Ok(Limited { start_seconds: start.working.as_secs_f64(), latency, memory, swap_outs })
     };
     let unlimited = run(None).await?;
@@ -153,7 +160,7 @@ async fn scale(lab: &Lab<'_>, shape: Shape) -> Result<Scale> {
     let mut hosted = Hosted::prepare(lab, &guests(Language::Rust, shape), quickly_swapping()).await?;
     let start = hosted.launch(None).await?;
     let (idle, idle_profile) = hosted.idle_memory().await?;
-    hosted.check_no_restarts().await?;
+    check_no_restarts(lab).await?;
     eprintln!("  Ready in {:.1?}; PSS {:.1} MiB idle", start.ready, idle.pss);
     let (ready_seconds, start_seconds) = (start.ready.as_secs_f64(), start.working.as_secs_f64());
     Ok(Scale { ready_seconds, start_seconds, idle, idle_profile })

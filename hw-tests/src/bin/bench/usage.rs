@@ -101,7 +101,8 @@ pub fn evict(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn field(text: &str, name: &str) -> Option<f64> {
+/// The number after `name` on the line that starts with it.
+pub fn field(text: &str, name: &str) -> Option<f64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 

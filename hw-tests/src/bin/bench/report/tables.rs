@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Figure, markdown};
-use crate::results::{Comparison, IdleHour, Memory, NativeFigures, Neighbours, Origin, Results, Row, Scale, Squeeze};
+use crate::results::{
+    Comparison, IdleHour, Limits, Memory, NativeFigures, Neighbours, Origin, Results, Row, Scale, Squeeze, quantile,
+};
 
 /// A list of the runs that the rows come from.
 pub fn origins(results: &Results) -> String {
@@ -13,6 +15,7 @@ pub fn origins(results: &Results) -> String {
     origins.extend(results.scale.iter().map(|row| &row.origin));
     origins.extend(results.neighbours.iter().map(|row| &row.origin));
     origins.extend(results.idle_hour.iter().map(|row| &row.origin));
+    origins.extend(results.limit.iter().chain(&results.ring_limit).map(|row| &row.origin));
     let line = |Origin { date, commit, machine, control_plane, host_flags }: &Origin| {
         let flags = if host_flags.is_empty() { String::new() } else { format!("; `{}`", host_flags.join(" ")) };
         format!("- Measured on {date} at {commit}: {machine}; {control_plane}{flags}.\n")
@@ -23,6 +26,8 @@ pub fn origins(results: &Results) -> String {
 /// A section for each scenario that has rows.
 pub fn details(results: &Results) -> String {
     let sections = [
+        ("The smallest limit", results.limit.is_empty(), limits(&results.limit)),
+        ("The smallest limit for a Rust ring", results.ring_limit.is_empty(), limits(&results.ring_limit)),
         ("Rings of Rust operators", results.ring.is_empty(), comparisons(&results.ring)),
         ("From how many operators Hibernal has less PSS", results.ring.is_empty(), break_evens(&results.ring)),
         ("Heaps", results.heap.is_empty(), comparisons(&results.heap)),
@@ -103,6 +108,29 @@ fn break_even(savings: &[(usize, f64)]) -> Option<usize> {
     };
     let ((few, loss), (many, gain)) = (savings[last_loss], *savings.get(last_loss + 1)?);
     Some(few + ((many - few) as f64 * -loss / (gain - loss)) as usize + 1)
+}
+
+fn limits(rows: &[Row<Limits>]) -> String {
+    let mut lines = Vec::new();
+    for (operators, load) in
+        rows.iter().flat_map(|row| row.figures.loads.iter().map(|load| (row.shape.operators, load)))
+    {
+        for (&side, trials) in &load.sides {
+            let bracket = load.bracket(side);
+            let mut cells = vec![operators.to_string(), format!("{}", load.every_seconds)];
+            cells.extend([format!("{:.2}", load.deadline_seconds), side.to_string()]);
+            cells.extend([bracket.passed, bracket.failed].map(|limit| limit.map_or("-".into(), |it| it.to_string())));
+            let at = |limit| trials.iter().find(|trial| trial.limit_mib == limit && trial.failure.is_none());
+            cells.extend([bracket.passed.and_then(|limit| at(Some(limit))), at(None)].map(|trial| {
+                let figures = trial.and_then(|trial| Some((trial.memory?, quantile(&trial.seconds, 0.5))));
+                figures.map_or("-".into(), |(it, median)| format!("{:.0} / {:.0} / {median:.2}", it.anonymous, it.pss))
+            }));
+            lines.push(cells);
+        }
+    }
+    let headings = "Operators | Every, s | Deadline, s | Side | Smallest limit, MiB | Failed at | \
+        There: anonymous / PSS / median, s | Unlimited";
+    markdown(headings, lines)
 }
 
 fn squeezes(rows: &[Row<Squeeze>]) -> String {

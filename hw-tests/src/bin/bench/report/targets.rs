@@ -1,7 +1,7 @@
 //! The project's targets, beside what was measured.
 
 use super::{largest_heap_ring, markdown};
-use crate::results::{Comparison, IdleHour, Latency, Results, Row, quantile};
+use crate::results::{Comparison, IdleHour, Latency, Limits, Results, Row, Side, quantile};
 use crate::usage::PROGRAM;
 
 /// How far the time that one more operator adds may rise and still count as linear. Quadratic growth would double it.
@@ -17,22 +17,36 @@ struct Finding {
 
 type Judge = fn(&Results) -> Option<Finding>;
 
-const TARGETS: [(&str, &str, Judge); 14] = [
+const TARGETS: [(&str, &str, Judge); 20] = [
+    ("Smallest limit, a change every 30 s", "1/2 of native, and below native with zram", |all| {
+        smallest(&all.limit, 6, 30.0, |hosted, native, zram| {
+            hosted * 2 <= native && zram.is_some_and(|zram| hosted < zram)
+        })
+    }),
+    ("Smallest limit, a change every 6 s", "3/4 of native", |all| {
+        smallest(&all.limit, 6, 6.0, |hosted, native, _| hosted * 4 <= native * 3)
+    }),
+    ("Smallest limit for 100 Rust operators", "48 MiB, and 1/3 of native", |all| {
+        smallest(&all.ring_limit, 100, 10.0, |hosted, native, _| hosted <= 48 && hosted * 3 <= native)
+    }),
+    ("PSS that an awake Go operator adds", "at most native", awake_go),
+    ("Compiled code of the Go ring operator", "at most 76 MB", go_code),
+    ("Go hop, waking, cold cache", "at most 3 times native Go", cold_go),
     ("100 Rust operators, idle", "at most 32 MiB PSS, and 1/10 of native Rust", idle_ring),
     ("100 Rust operators, active", "in 200 MiB, at most 1.5 times the unlimited hop", squeeze),
     ("One more swapped Go operator, own module", "at most 4 MiB PSS, and 1/8 of native Go", |all| more_go(all, false)),
     ("One more swapped Go operator, shared module", "the same", |all| more_go(all, true)),
     ("One more MiB of heap, swapped", "at most 0.02 MiB", more_heap),
-    ("Median hop, resident", "at most 1.2 times native Rust", |all| hop(all, |ring| &ring.hosted.resident, 1.2)),
-    ("Median hop, waking, warm cache", "at most 2 times native Rust", |all| {
-        hop(all, |ring| &ring.hosted.waking_warm, 2.0)
+    ("Median hop, resident", "at most 1.1 times native Rust", |all| hop(all, |ring| &ring.hosted.resident, 1.1)),
+    ("Median hop, waking, warm cache", "at most 1.25 times native Rust", |all| {
+        hop(all, |ring| &ring.hosted.waking_warm, 1.25)
     }),
     ("1,000 idle operators on 10 modules", "at most 128 MiB PSS", idle_scale),
     ("Their start-up time", "linear: the time per added operator rises at most 1.5 times", start_up),
     ("A LatencyCritical ring beside four spinners", "median and p99 hop at most 1.1 times those alone", crowded),
     ("From instantiation to the first API request", "under 25 ms for a cached Rust module", first_request),
     ("Idle hour, time swapped", "at least 95% for each", |all| idle_hour(all, swapped_share)),
-    ("Idle hour, CPU and disk", "under 0.5% of a core; at most 32 MiB written", |all| idle_hour(all, idle_cost)),
+    ("Idle hour, CPU and disk", "at most 0.2% of a core; at most 32 MiB written", |all| idle_hour(all, idle_cost)),
     ("Idle hour, datastore", "no writes caused by swapping", |all| idle_hour(all, datastore_writes)),
 ];
 
@@ -53,6 +67,48 @@ pub fn table(results: &Results) -> String {
 fn at<T>(rows: &[Row<T>], operators: usize) -> Option<(&T, usize)> {
     let row = rows.iter().find(|row| row.shape.operators == operators).or(rows.last())?;
     Some((&row.figures, row.shape.operators))
+}
+
+/// `met` is given the limits of Hibernal, of the better side without swap, and of the one with zram.
+fn smallest(
+    rows: &[Row<Limits>],
+    full_size: usize,
+    every: f64,
+    met: fn(usize, usize, Option<usize>) -> bool,
+) -> Option<Finding> {
+    let row = rows.last()?;
+    let load = row.figures.loads.iter().find(|load| load.every_seconds == every)?;
+    let limit = |side| load.bracket(side).passed;
+    let native = [Side::Native, Side::Gomemlimit].into_iter().filter_map(limit).min()?;
+    let limits = load.sides.keys().filter_map(|&side| Some(format!("{side}: {} MiB", limit(side)?)));
+    Some(Finding {
+        text: format!("{}; for {} operators", limits.collect::<Vec<_>>().join("; "), row.shape.operators),
+        met: met(limit(Side::Hibernal)?, native, limit(Side::Zram)),
+        full_size: row.shape.operators >= full_size
+            && load.sides.keys().all(|&side| load.bracket(side).failed.is_some()),
+    })
+}
+
+fn awake_go(results: &Results) -> Option<Finding> {
+    let [(go, operators), (rust, _)] = [at(&results.go, 1)?, at(&results.ring, 1)?];
+    let (added, native) = (go.hosted.active.pss - rust.hosted.active.pss, go.native_go.as_ref()?.active.pss);
+    let text = format!("{added:.1} MiB more than a Rust one; a process has {native:.1} MiB");
+    Some(Finding { text, met: added <= native, full_size: operators == 1 })
+}
+
+fn go_code(results: &Results) -> Option<Finding> {
+    let megabytes = at(&results.go, 1)?.0.hosted.code_bytes? as f64 / 1e6;
+    Some(Finding { text: format!("{megabytes:.0} MB"), met: megabytes <= 76.0, full_size: true })
+}
+
+fn cold_go(results: &Results) -> Option<Finding> {
+    let ratio = |row: &Row<Comparison>| {
+        Some(row.figures.hosted.waking_cold.median() / row.figures.native_go.as_ref()?.latency.median())
+    };
+    let ratios: Vec<f64> = results.go.iter().filter_map(ratio).collect();
+    let (least, most) = (quantile(&ratios, 0.0), quantile(&ratios, 1.0));
+    let text = format!("{least:.1} to {most:.1} times");
+    (!ratios.is_empty()).then_some(Finding { text, met: most <= 3.0, full_size: true })
 }
 
 fn idle_ring(results: &Results) -> Option<Finding> {
@@ -183,7 +239,7 @@ fn swapped_share(hour: &IdleHour) -> (String, bool) {
 }
 
 fn idle_cost(hour: &IdleHour) -> (String, bool) {
-    let met = hour.cpu_percent < 0.5 && hour.written_mib * 3600.0 / hour.seconds <= 32.0;
+    let met = hour.cpu_percent <= 0.2 && hour.written_mib * 3600.0 / hour.seconds <= 32.0;
     (format!("{:.2}%; {:.1} MiB", hour.cpu_percent, hour.written_mib), met)
 }
 
@@ -205,7 +261,13 @@ mod tests {
         figures.native_rust.insert(NativeFigures::default()).idle.pss = native;
         let shape = Shape { operators, modules: operators, heap_mib: 0 };
         let results = Results { ring: vec![Row { shape, origin: Origin::default(), figures }], ..Results::default() };
-        table(&results).lines().nth(2).and_then(|row| row.rsplit('|').nth(1)).expect("a row").trim().to_owned()
+        table(&results)
+            .lines()
+            .find(|row| row.contains("Rust operators, idle"))
+            .and_then(|row| row.rsplit('|').nth(1))
+            .expect("a row")
+            .trim()
+            .to_owned()
     }
 
     #[test]
