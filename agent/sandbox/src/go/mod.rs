@@ -26,7 +26,7 @@ use table::Table;
 const GO_TYPE: u32 = 0;
 
 /// The minor releases of Go 1 whose calling convention this was checked against.
-const RELEASES: RangeInclusive<u32> = 21..=27;
+const RELEASES: RangeInclusive<u32> = 22..=27;
 
 /// Where the first section's content starts if its size is padded to five bytes. Go's linker pads it, and tools that
 /// rewrite modules do not.

@@ -85,7 +85,8 @@ fn seeded_damage_never_makes_the_rewrite_panic() {
     let callees = super::function::Callees { first_function: 0, is_go: &[true; 5000], indirect: 0 };
     for body in bodies.flat_map(|body| [body; 4]) {
         let mut bytes = body.to_vec();
-        let at = rng.usize(..bytes.len().min([60, 600][rng.usize(..2)]));
+        let reach = [60, 600][rng.usize(..2)];
+        let at = rng.usize(..bytes.len().min(reach));
         bytes[at] = [rng.u8(..), rng.u8(..16)][rng.usize(..2)];
         let body = wasmparser::FunctionBody::new(wasmparser::BinaryReader::new(&bytes, 0));
         rewritten += usize::from(super::function::rewrite(&body, super::function::is_go(0, &body), &callees).is_some());
