@@ -18,6 +18,8 @@ const ROUTINE: Duration = Duration::from_secs(1);
 const SOONEST: Duration = Duration::from_millis(5);
 /// With less room than this, a few time slices could fill it before the next reading.
 const NEARLY_FULL: u64 = 256 << 20;
+/// With this much room, memory can be spent on guesses.
+const SPARE: u64 = 32 << 20;
 
 #[derive(Default)]
 struct State {
@@ -117,6 +119,12 @@ impl Governor {
             self.0.attention.notify_one();
         }
         state.memory.usage + bytes <= limit
+    }
+
+    /// Whether a third of the limit is free, or [`SPARE`].
+    pub fn has_spare(&self) -> bool {
+        let limit = self.0.state.lock().memory.limit;
+        limit.is_none_or(|limit| self.has_room((limit / 3).min(SPARE)))
     }
 
     /// Whether a few guests could each take `bytes` at once, and leave the daemon room to react.

@@ -8,8 +8,7 @@ use std::sync::LazyLock;
 use hibernal_scheduler::Memory;
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
-/// The most page cache that is set aside in a cgroup, for the code that is running. A small one
-/// gives a fifth.
+/// The most page cache that is set aside for the code that is running.
 const CODE_ROOM: u64 = 16 << 20;
 
 /// The number after `key` on its line, in a file such as `meminfo` or `memory.stat`.
@@ -56,6 +55,11 @@ impl Bound {
         i128::from(self.limit) - i128::from(self.usage)
     }
 
+    /// Counts some page cache as used, because without any the kernel would do nothing but read code back.
+    fn with_room_for_code(self) -> Self {
+        Self { usage: self.usage + CODE_ROOM.min(self.limit / 5), ..self }
+    }
+
     fn of_machine() -> Option<Self> {
         let text = read_to_string("/proc/meminfo").ok()?;
         let (total, available) = (field(&text, "MemTotal:")? << 10, field(&text, "MemAvailable:")? << 10);
@@ -99,9 +103,8 @@ fn own_cgroups() -> Vec<PathBuf> {
 /// The bound with the least room left.
 fn tightest(cgroups: &[PathBuf], budget: Option<u64>) -> Option<Bound> {
     let budget = budget.map(|limit| Bound { limit, usage: resident() });
-    let cgroups = cgroups.iter().filter_map(|folder| Bound::of_cgroup(folder));
-    let cgroups = cgroups.map(|Bound { limit, usage }| Bound { limit, usage: usage + CODE_ROOM.min(limit / 5) });
-    cgroups.chain(budget).chain(Bound::of_machine()).min_by_key(Bound::headroom)
+    let enforced = cgroups.iter().filter_map(|folder| Bound::of_cgroup(folder)).chain(Bound::of_machine());
+    enforced.map(Bound::with_room_for_code).chain(budget).min_by_key(Bound::headroom)
 }
 
 /// PSI's `some avg10`.
@@ -155,6 +158,12 @@ mod tests {
         assert_eq!(bound(&[stat, current, ("memory.max", "max\n")]), None);
         assert_eq!(bound(&[stat, usage, ("memory.limit_in_bytes", "300\n")]), Some(Bound { limit: 300, usage: 50 }));
         assert_eq!(bound(&[stat, usage, ("memory.limit_in_bytes", "9223372036854771712\n")]), None);
+    }
+
+    #[test]
+    fn a_fifth_of_a_small_limit_is_kept_for_code() {
+        let usage = |mebibytes: u64| Bound { limit: mebibytes << 20, usage: 0 }.with_room_for_code().usage >> 20;
+        assert_eq!([40, 80, 4000].map(usage), [8, 16, 16]);
     }
 
     #[test]

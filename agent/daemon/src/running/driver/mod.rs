@@ -222,6 +222,10 @@ impl Driver {
             }
             let now = clock.now();
             let mut plan = self.running.schedule().plan(now);
+            // Restoring for a prediction would only push out guests that have work, and be undone before it came true.
+            if self.swapped.is_some() && self.running.schedule().expects_work(now) && !self.host.governor.has_spare() {
+                plan.restore = None;
+            }
             let mut probe_at = None;
             if let Some(prober) = self.prober.as_mut().filter(|_| self.swapped.is_none()) {
                 let last_work = self.running.schedule().last_work();
