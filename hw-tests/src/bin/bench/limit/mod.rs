@@ -30,8 +30,10 @@ use crate::results::{Limits, Load, Shape, Side, Table, Trial, quantile};
 const MOST_TRIALS: usize = 8;
 const TURN: Duration = Duration::from_millis(1500);
 /// How far the search moves while it knows little, and once it has the answer for another load.
-const LONG_STRIDE: f64 = 1.4;
+const LONG_STRIDE: f64 = 1.25;
 const SHORT_STRIDE: f64 = 1.15;
+/// A search starts between a side's anonymous memory and its PSS, and not below this many MiB.
+const LEAST_GUESS: usize = 48;
 
 /// A search, and what it has found so far.
 struct Search<'a> {
@@ -104,7 +106,10 @@ impl<'a> Search<'a> {
                 let first = |side| load.sides.get(&side)?.first();
                 for &side in &self.sides {
                     let memory = first(side).or(first(Side::Native)).and_then(|trial| trial.memory);
-                    guesses.insert(side, memory.map_or(128, |memory| memory.anonymous as usize));
+                    guesses.insert(
+                        side,
+                        memory.map_or(0, |it| f64::midpoint(it.anonymous, it.pss) as usize).max(LEAST_GUESS),
+                    );
                 }
                 if deadline.is_none() {
                     let laps = first(Side::Hibernal).filter(|trial| trial.failure.is_none());
