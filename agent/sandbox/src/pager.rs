@@ -80,9 +80,11 @@ impl Pager {
         let Some(backing) = &*self.backing.lock() else { return false };
         let opened = self.fence.lock().reach(addresses);
         let is_open = opened.is_ok();
-        // SAFETY: these pages were closed until now, and the guest waits for this call.
-        let filled =
-            opened.and_then(|opened| if opened.is_empty() { Ok(()) } else { unsafe { fill(&opened, &**backing) } });
+        let filled = match opened {
+            // SAFETY: these pages were closed until now, and the guest waits for this call.
+            Ok(opened) if !opened.is_empty() => unsafe { fill(&opened, &**backing) },
+            other => other.map(drop),
+        };
         if let Err(error) = filled {
             let _ = self.lost.set(error.to_string());
         }
