@@ -100,11 +100,15 @@ fn own_cgroups() -> Vec<PathBuf> {
     cgroups(&read_to_string("/proc/self/cgroup").unwrap_or_default(), Path::new(CGROUP_ROOT))
 }
 
+/// The bounds that the kernel enforces.
+fn enforced(cgroups: &[PathBuf]) -> impl Iterator<Item = Bound> {
+    cgroups.iter().filter_map(|folder| Bound::of_cgroup(folder)).chain(Bound::of_machine())
+}
+
 /// The bound with the least room left.
 fn tightest(cgroups: &[PathBuf], budget: Option<u64>) -> Option<Bound> {
     let budget = budget.map(|limit| Bound { limit, usage: resident() });
-    let enforced = cgroups.iter().filter_map(|folder| Bound::of_cgroup(folder)).chain(Bound::of_machine());
-    enforced.map(Bound::with_room_for_code).chain(budget).min_by_key(Bound::headroom)
+    enforced(cgroups).map(Bound::with_room_for_code).chain(budget).min_by_key(Bound::headroom)
 }
 
 /// PSI's `some avg10`.
@@ -126,12 +130,7 @@ pub fn read(budget: Option<u64>) -> Memory {
 
 /// Whether a cgroup or the machine leaves so little room that the page cache of code competes for it.
 pub fn is_cramped() -> bool {
-    let cgroups = own_cgroups();
-    cgroups
-        .iter()
-        .filter_map(|folder| Bound::of_cgroup(folder))
-        .chain(Bound::of_machine())
-        .any(|bound| bound.limit < 1 << 30)
+    enforced(&own_cgroups()).any(|bound| bound.limit < 1 << 30)
 }
 
 /// How much a child process could take.

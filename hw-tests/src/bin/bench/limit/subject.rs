@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use hibernal_hw_tests::{ADDRESS, Guest, Host, Process, compiled, dist, eventually_within, output};
+use hibernal_hw_tests::{ADDRESS, Guest, Host, Process, dist, eventually_within, output};
 use serde_json::json;
 
 use super::pods::Pod;
@@ -93,12 +93,9 @@ async fn host(lab: &Lab<'_>, workload: &Workload, cgroup: &Cgroup) -> Result<Hos
     host.args.push(format!("--listen-addr={ADDRESS}").into());
     let mut convert = Command::new(dist("hibernal")?);
     convert.arg("convert");
-    let code = host.data_dir().join("code");
-    fs::create_dir_all(&code)?;
     for program in &workload.programs {
         let module = workload.folder.join(&program.module).canonicalize()?;
-        let entry = compiled(&module).await?;
-        fs::copy(&entry, code.join(entry.file_name().context("a cache entry has a name")?))?;
+        host.seed_code(&module).await?;
         host.args.extend(["--module-dir".into(), module.parent().context("a file has a folder")?.into()]);
         convert.arg("--module").arg(format!("{}={}", program.deployment, module.display()));
     }
