@@ -7,6 +7,8 @@
 //! The rewrite relies on Go's calling convention, so it is for modules that come straight from a known release's linker.
 //! A module that only claims so can confuse itself and nothing else: the result is validated and sandboxed like any other.
 
+mod call;
+mod dispatch;
 mod function;
 mod table;
 #[cfg(test)]
@@ -14,7 +16,7 @@ mod tests;
 
 use std::ops::RangeInclusive;
 
-use wasm_encoder::{CodeSection, FunctionSection, Module, RawSection, TypeSection};
+use wasm_encoder::{CodeSection, Function, FunctionSection, Module, RawSection, TypeSection};
 use wasmparser::{
     ElementItems, ElementKind, ExternalKind, FunctionBody, KnownCustom, Operator, Parser, Payload,
     ProducersSectionReader, ValType,
@@ -24,6 +26,12 @@ use table::Table;
 
 /// The type of a function with Go's calling convention. It takes the place to start at, and returns 1 to unwind.
 const GO_TYPE: u32 = 0;
+
+/// Such a function's locals: the place to start at, and a copy of the stack pointer.
+const PLACE: u32 = 0;
+const SP: u32 = 1;
+/// The global that holds the stack pointer.
+const GLOBAL_SP: u32 = 0;
 
 /// The minor releases of Go 1 whose calling convention this was checked against.
 const RELEASES: RangeInclusive<u32> = 22..=27;
@@ -107,15 +115,17 @@ impl<'a> Outline<'a> {
 /// The rewritten module. `None` if it is not as Go's linker makes them, and is to be compiled as it is.
 pub(crate) fn rewrite(wasm: &[u8]) -> Option<Vec<u8>> {
     let outline = Outline::read(wasm)?;
+    let is_go: Vec<bool> =
+        outline.functions.iter().zip(&outline.bodies).map(|(&ty, body)| function::is_go(ty, body)).collect();
     let table = Table {
         first_slot: outline.first_slot?,
         first_function: outline.imported,
         types: &outline.functions,
         own_type: outline.types.len() as u32,
     };
-    let is_go: Vec<bool> =
-        outline.functions.iter().zip(&outline.bodies).map(|(&ty, body)| function::is_go(ty, body)).collect();
-    let callees = function::Callees { first_function: outline.imported, is_go: &is_go, indirect: table.entry() };
+    let (indirect, stand_ins) = (table.entry(), table.functions().collect::<Vec<_>>());
+    let copy = indirect + stand_ins.len() as u32;
+    let callees = function::Callees { first_function: outline.imported, is_go: &is_go, indirect, copy, fill: copy + 1 };
     let mut code = CodeSection::new();
     for (body, &is_go) in outline.bodies.iter().zip(&is_go) {
         code.raw(&function::rewrite(body, is_go, &callees)?);
@@ -124,8 +134,16 @@ pub(crate) fn rewrite(wasm: &[u8]) -> Option<Vec<u8>> {
     for &ty in &outline.functions {
         functions.function(ty);
     }
-    for function in table.functions() {
+    for function in stand_ins {
         functions.function(table.own_type);
+        code.function(&function);
+    }
+    for copies in [true, false] {
+        let mut function = Function::new([]);
+        let mut body = function.instructions();
+        body.local_get(0).local_get(1).local_get(2);
+        if copies { body.memory_copy(0, 0) } else { body.memory_fill(0) }.end();
+        functions.function(table.own_type + 1);
         code.function(&function);
     }
 
@@ -144,12 +162,13 @@ pub(crate) fn rewrite(wasm: &[u8]) -> Option<Vec<u8>> {
     Some(module.finish())
 }
 
-/// The module's types, and after them that of the functions which stand in for the table.
+/// The module's types, and after them those of the functions which stand in for the table, and for copying and filling.
 fn types(known: &[wasmparser::FuncType]) -> Option<TypeSection> {
     let mut section = TypeSection::new();
     for ty in known {
         section.ty().func_type(&ty.clone().try_into().ok()?);
     }
     section.ty().function([wasm_encoder::ValType::I32; 2], [wasm_encoder::ValType::I32]);
+    section.ty().function([wasm_encoder::ValType::I32; 3], []);
     Some(section)
 }

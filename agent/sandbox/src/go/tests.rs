@@ -82,7 +82,7 @@ fn seeded_damage_never_makes_the_rewrite_panic() {
         _ => None,
     });
     let (mut rng, mut rewritten) = (fastrand::Rng::with_seed(1), 0);
-    let callees = super::function::Callees { first_function: 0, is_go: &[true; 5000], indirect: 0 };
+    let callees = super::function::Callees { first_function: 0, is_go: &[true; 5000], indirect: 0, copy: 0, fill: 0 };
     for body in bodies.flat_map(|body| [body; 4]) {
         let mut bytes = body.to_vec();
         let reach = [60, 600][rng.usize(..2)];
