@@ -20,6 +20,8 @@ use crate::working_set::{Wake, WorkingSets};
 const MAX_RUNS: isize = 20_000;
 /// A guest that has missed this many pages of its memory is sweeping its heap, and gets them in pairs.
 const MANY_MISSES: u64 = 512;
+/// A wake that has missed this many pages of code is doing unusual work, and the disk is started on all that it may need.
+const UNUSUAL_MISSES: u64 = 192;
 
 static RUNS: AtomicIsize = AtomicIsize::new(0);
 
@@ -67,10 +69,7 @@ impl Fence {
     pub(crate) fn prepare(&mut self, wake: Wake, has_room: bool) -> io::Result<Vec<Range<usize>>> {
         self.wake = Some(wake);
         let likely = runs(self.learned.likely(wake).ones());
-        for run in likely.iter().map(|run| self.addresses(run)) {
-            // SAFETY: the advice only starts reading, where a file backs the pages.
-            let _ = unsafe { madvise(run.start as *mut _, run.len(), Advice::WillNeed) };
-        }
+        self.read_ahead(&likely);
         if self.learned.relearns(wake) || !has_room { Ok(Vec::new()) } else { self.open_runs(likely) }
     }
 
@@ -82,7 +81,11 @@ impl Fence {
             return Ok(Vec::new());
         }
         self.misses += 1;
-        let group = if self.misses > MANY_MISSES && !self.access.contains(MprotectFlags::EXEC) { 2 } else { 1 };
+        let is_code = self.access.contains(MprotectFlags::EXEC);
+        if is_code && self.misses == UNUSUAL_MISSES {
+            self.read_ahead(&runs(self.learned.possible().difference(&self.open)));
+        }
+        let group = if self.misses > MANY_MISSES && !is_code { 2 } else { 1 };
         let pages = pages.start / group * group..pages.end.next_multiple_of(group).min(self.open.len());
         self.open_runs(runs(pages.filter(|&page| !self.open[page])))
     }
@@ -125,6 +128,13 @@ impl Fence {
         self.count_runs(-self.runs);
         self.wake = None;
         Ok(closed)
+    }
+
+    fn read_ahead(&self, pages: &[Range<usize>]) {
+        for run in pages.iter().map(|run| self.addresses(run)) {
+            // SAFETY: the advice only starts reading, where a file backs the pages.
+            let _ = unsafe { madvise(run.start as *mut _, run.len(), Advice::WillNeed) };
+        }
     }
 
     fn addresses(&self, pages: &Range<usize>) -> Range<usize> {

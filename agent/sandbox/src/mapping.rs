@@ -30,6 +30,12 @@ pub(crate) unsafe fn discard(range: &Range<usize>) -> io::Result<()> {
     Ok(unsafe { mm::madvise(range.start as *mut _, range.len(), Advice::LinuxDontNeed) }?)
 }
 
+/// Has the kernel supply the pages of a writable `range` in one go, which is quicker than a fault for each.
+pub(crate) fn populate(range: &Range<usize>) {
+    // SAFETY: the advice changes no content.
+    let _ = unsafe { mm::madvise(range.start as *mut _, range.len(), Advice::LinuxPopulateWrite) };
+}
+
 /// Has the kernel read only the missing page when a file backs `range`.
 pub(crate) fn forgo_read_ahead(range: &Range<usize>) {
     // SAFETY: the advice changes no content.

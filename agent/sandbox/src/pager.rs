@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustix::mm::MprotectFlags;
 
 use crate::fence::Fence;
+use crate::mapping::populate;
 use crate::working_set::Wake;
 
 /// Holds the pages of [`Guest::dirty_pages`](crate::Guest::dirty_pages) while they are out.
@@ -29,6 +30,7 @@ pub(crate) unsafe fn fill(ranges: &[Range<usize>], backing: &dyn Backing) -> io:
     backing.load(&wanted, &mut |address, bytes| {
         let range = wanted.get(wanted.partition_point(|range| range.end <= address));
         if range.is_some_and(|range| range.start <= address && bytes.len() as u64 <= range.end - address) {
+            populate(&(address as usize..address as usize + bytes.len()));
             // SAFETY: the target lies in one of the ranges.
             unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };
         } else {

@@ -5,6 +5,9 @@ use fixedbitset::FixedBitSet;
 /// One wake in this many is given nothing in advance, and so shows which pages are no longer used.
 const RELEARN_EVERY: u32 = 16;
 
+/// Pages that no wake has used are forgotten after at least this many, and at most twice as many.
+const REMEMBERED_WAKES: u32 = 256;
+
 /// Why a guest wakes. The two use different pages, so each has its own history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wake {
@@ -28,23 +31,39 @@ impl History {
 }
 
 #[derive(Default)]
-pub(crate) struct WorkingSets([History; 2]);
+pub(crate) struct WorkingSets {
+    histories: [History; 2],
+    /// The pages that any wake had, in the present span of [`REMEMBERED_WAKES`] and in the one before.
+    seen: [FixedBitSet; 2],
+    count: u32,
+}
 
 impl WorkingSets {
     /// The pages that two of the last three such wakes had. So one collection of garbage does not count.
     pub(crate) fn likely(&self, wake: Wake) -> FixedBitSet {
-        let [last, second, third] = &self.0[wake as usize].stays;
+        let [last, second, third] = &self.histories[wake as usize].stays;
         &(last & &(second | third)) | &(second & third)
+    }
+
+    /// The pages that any recent wake had. Those of a rare kind of work are among them, and not among the likely.
+    pub(crate) fn possible(&self) -> FixedBitSet {
+        &self.seen[0] | &self.seen[1]
     }
 
     /// Whether the next such wake should reach each page by itself.
     pub(crate) fn relearns(&self, wake: Wake) -> bool {
-        self.0[wake as usize].relearns()
+        self.histories[wake as usize].relearns()
     }
 
     /// A wake has ended with these pages, both those that it was given and those that it reached.
     pub(crate) fn record(&mut self, wake: Wake, pages: FixedBitSet) {
-        let history = &mut self.0[wake as usize];
+        self.count = (self.count + 1) % REMEMBERED_WAKES;
+        if self.count == 0 {
+            self.seen[1] = std::mem::take(&mut self.seen[0]);
+        }
+        self.seen[0].union_with(&pages);
+
+        let history = &mut self.histories[wake as usize];
         if history.count == 0 {
             history.stays[0] = pages.clone();
         } else if history.relearns() {
@@ -73,6 +92,17 @@ mod tests {
         let uses: [&[usize]; 6] = [&[1], &[1, 2, 900], &[1], &[1, 2], &[1], &[1]];
         let given = uses.map(|used| wake(&mut sets, Wake::Work, used));
         assert_eq!(given, [&[][..], &[1], &[1], &[1], &[1, 2], &[1, 2]]);
+    }
+
+    #[test]
+    fn the_pages_of_a_rare_wake_stay_possible_for_a_while() {
+        let mut sets = WorkingSets::default();
+        wake(&mut sets, Wake::Work, &[1]);
+        wake(&mut sets, Wake::Work, &[1, 9]);
+        for expected in [&[1, 9][..], &[1]] {
+            (0..REMEMBERED_WAKES).for_each(|_| drop(wake(&mut sets, Wake::Upkeep, &[1])));
+            assert_eq!(sets.possible().ones().collect::<Vec<_>>(), expected);
+        }
     }
 
     #[test]
