@@ -110,6 +110,13 @@ impl Session {
         let _ = self.awake_since.subscribe().wait_for(Option::is_some).await;
     }
 
+    /// Waits until a guest that would not hold its timeouts has slept, and is awake again.
+    pub(crate) async fn next_wake(&self) {
+        let is_asleep = |since: &Option<_>| since.is_none() && !self.holds_timeouts();
+        let _ = self.awake_since.subscribe().wait_for(is_asleep).await;
+        self.awake().await;
+    }
+
     pub(crate) fn fault(&self) -> watch::Receiver<Option<Error>> {
         self.tokens.fault()
     }

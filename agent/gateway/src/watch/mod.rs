@@ -62,6 +62,13 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
         Some(deadline) => sleep_until(deadline).left_future(),
         None => pending().right_future(),
     });
+    // Renewing a watch during a wake saves the wake at its deadline.
+    let may_end_from = feed.query().may_end_from;
+    let mut woken_late = pin!(async {
+        let Some(from) = may_end_from else { return pending().await };
+        sleep_until(from).await;
+        session.next_wake().await;
+    });
     // The newest bookmark, unless the guest has had it or a later event.
     let mut bookmark: Option<Box<[u8]>> = None;
     let mut is_overdue = false;
@@ -78,6 +85,7 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
                 continue;
             }
             () = session.awake(), if is_overdue => break,
+            () = &mut woken_late => break,
             () = session.awake(), if bookmark.is_some() => None,
             item = feed.next() => Some(item),
         };

@@ -25,6 +25,8 @@ pub(crate) struct Query {
     pub(super) wants_bookmarks: bool,
     /// When the guest expects the watch to end.
     pub(super) deadline: Option<Instant>,
+    /// From when it may as well end, if the guest wakes anyway.
+    pub(super) may_end_from: Option<Instant>,
 }
 
 impl Query {
@@ -42,8 +44,10 @@ impl Query {
         let seconds: u64 = seconds.parse().map_err(|_| {
             Status::bad_request(format!("timeoutSeconds must be a whole number of seconds, not {seconds:?}"))
         })?;
-        let deadline = u32::try_from(seconds).ok().filter(|seconds| *seconds > 0);
-        let deadline = deadline.map(|seconds| Instant::now() + Duration::from_secs(seconds.into()));
+        let timeout = Some(Duration::from_secs(seconds)).filter(|_| (1..=u32::MAX.into()).contains(&seconds));
+        let (now, wants_bookmarks) = (Instant::now(), flag("allowWatchBookmarks") == Some(true));
+        // A client that asks for bookmarks means to carry on where a watch ends. Another may take the end for a timeout.
+        let may_end_from = timeout.filter(|_| wants_bookmarks).map(|timeout| now + timeout * 3 / 4);
 
         let at = value("resourceVersion").and_then(|version| Position::at(&version));
         let start = match flag("sendInitialEvents") {
@@ -51,12 +55,8 @@ impl Query {
             Some(false) => at.unwrap_or(Position::Unknown),
             None => at.unwrap_or(Position::Unordered),
         };
-        Ok(Some(Self {
-            head: head.clone(),
-            start,
-            wants_bookmarks: flag("allowWatchBookmarks") == Some(true),
-            deadline,
-        }))
+        let deadline = timeout.map(|timeout| now + timeout);
+        Ok(Some(Self { head: head.clone(), start, wants_bookmarks, deadline, may_end_from }))
     }
 
     /// A watch that carries on from a version is a renewal; one that fetches the present state is work.

@@ -98,6 +98,31 @@ fn a_held_timeout_ends_the_watch_only_when_the_guest_wakes_and_loses_no_event() 
 }
 
 #[test]
+fn only_a_wake_near_the_timeout_ends_a_watch_early() -> Result<()> {
+    run(brief_legs(), async |cluster, scene| {
+        let start = scene.touch(cluster, "a").await?;
+        let asked = Instant::now();
+        let mut events =
+            scene.watch(&format!("allowWatchBookmarks=true&resourceVersion={start}&timeoutSeconds=16")).await?;
+        let nap = async {
+            loop {
+                for asleep in [true, false] {
+                    scene.gateway.set_asleep(asleep);
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+        };
+        let end = async {
+            while events.next().await?.is_some() {}
+            anyhow::Ok(asked.elapsed().as_secs())
+        };
+        let seconds = tokio::select! { seconds = end => seconds?, never = nap => never };
+        assert!((12..16).contains(&seconds), "{seconds}");
+        Ok(())
+    })
+}
+
+#[test]
 fn a_stock_watcher_renews_in_its_sleep_without_a_relist() -> Result<()> {
     run(brief_legs(), async |cluster, scene| {
         let api = Api::<ConfigMap>::namespaced(scene.guest.clone(), &scene.namespace);
