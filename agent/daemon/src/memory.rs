@@ -135,7 +135,7 @@ pub fn is_cramped() -> bool {
 
 /// How much a child process could take.
 pub fn available() -> u64 {
-    tightest(&own_cgroups(), None).map_or(u64::MAX, |bound| bound.limit.saturating_sub(bound.usage))
+    enforced(&own_cgroups()).map(|bound| bound.limit.saturating_sub(bound.usage)).min().unwrap_or(u64::MAX)
 }
 
 #[cfg(test)]

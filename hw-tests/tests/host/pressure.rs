@@ -54,3 +54,19 @@ async fn a_memory_budget_evicts_by_priority_and_spares_never() -> Result<()> {
     }
     lab.undisturbed(&[operators, crowd].concat()).await
 }
+
+#[tokio::test]
+async fn a_go_operator_works_through_a_heap_that_is_twice_the_budget() -> Result<()> {
+    const HEAP_MIB: u64 = 128;
+    let mut lab = Lab::prepare().await?;
+    lab.host.args.push(format!("--memory-budget={}Mi", HEAP_MIB / 2).into());
+    lab.restart_host().await?;
+
+    // The operator checks its whole heap at every change.
+    let spec = with_env(json!({"idle": {"policy": "Fixed", "after": "1h"}}), "HEAP_MIB", HEAP_MIB);
+    let (mut ring, operators) = lab.ring("ring", &[Guest::Go(0)], spec).await?;
+    ring.send().await?;
+    let peak_mib = lab.host.proc_number("status", "VmHWM:")? >> 10;
+    assert!(peak_mib < HEAP_MIB, "the host took {peak_mib} MiB");
+    lab.undisturbed(&operators).await
+}
