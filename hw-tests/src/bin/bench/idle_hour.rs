@@ -58,10 +58,10 @@ pub async fn run(lab: &Lab<'_>, mut guests: Vec<Guest>) -> Result<()> {
     let first = Counters::read(lab, &hosted).await?;
     let mut swapped = vec![0_u32; guests.len()];
     let (mut samples, mut saved, mut finished) = (0, first.at, false);
-    // Uneven gaps cannot fall into step with an operator's timers.
+    // About as often as Prometheus would scrape. Uneven gaps cannot fall into step with an operator's timers.
     let mut gaps = fastrand::Rng::with_seed(1);
     while !finished {
-        tokio::time::sleep(Duration::from_millis(gaps.u64(2000..6000))).await;
+        tokio::time::sleep(Duration::from_millis(gaps.u64(10_000..20_000))).await;
         // Before the sample, which makes the host allocate.
         let memory = hosted.memory()?;
         let metrics = hosted.host.metrics().await?;

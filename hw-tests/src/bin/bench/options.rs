@@ -77,7 +77,7 @@ pub struct LimitOptions {
     /// The changes that each trial measures
     #[arg(long, default_value_t = 20, value_parser = count())]
     pub changes: usize,
-    /// Limits to try, in MiB, in place of a search
+    /// Limits to try one at a time, in MiB, in place of a search. They add to the trials in OUT with the same deadline
     #[arg(long, value_delimiter = ',', value_parser = count())]
     pub limits: Vec<usize>,
 }

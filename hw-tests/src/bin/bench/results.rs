@@ -145,6 +145,15 @@ pub struct Limits {
     pub loads: Vec<Load>,
 }
 
+impl Limits {
+    /// Makes this load the last, with the trials that it already has.
+    pub fn resume(&mut self, every_seconds: f64, deadline_seconds: f64) {
+        let earlier = self.loads.extract_if(.., |load| load.every_seconds == every_seconds).last();
+        let sides = earlier.filter(|load| load.deadline_seconds == deadline_seconds).map(|load| load.sides);
+        self.loads.push(Load { every_seconds, deadline_seconds, sides: sides.unwrap_or_default() });
+    }
+}
+
 /// The trials at one pace of changes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Load {
@@ -157,6 +166,15 @@ impl Load {
     pub fn bracket(&self, side: Side) -> Bracket {
         let trials = self.sides.get(&side).into_iter().flatten();
         Bracket::of(trials.filter_map(|trial| Some((trial.limit_mib?, trial.failure.is_none()))))
+    }
+
+    /// Drops the trials that failed under a limit, of each side that passed under another.
+    pub fn forget_failures(&mut self) {
+        for trials in self.sides.values_mut() {
+            if trials.iter().any(|trial| trial.failure.is_none() && trial.limit_mib.is_some()) {
+                trials.retain(|trial| trial.failure.is_none() || trial.limit_mib.is_none());
+            }
+        }
     }
 }
 
@@ -304,6 +322,24 @@ mod tests {
         let pss = |rows: &[Row<Comparison>]| rows.iter().map(|row| row.figures.hosted.idle.pss).collect::<Vec<_>>();
         assert_eq!((pss(&results.ring), pss(&results.heap)), (vec![2.0, 4.0], vec![3.0]));
         Ok(())
+    }
+
+    #[test]
+    fn trials_are_kept_only_for_the_same_pace_and_deadline() {
+        let mut limits = Limits::default();
+        let mut add = |every, deadline, limit, failure: Option<&str>| {
+            limits.resume(every, deadline);
+            let load = limits.loads.last_mut().unwrap();
+            let trial = Trial { limit_mib: Some(limit), failure: failure.map(Into::into), ..Trial::default() };
+            load.sides.entry(Side::Native).or_default().push(trial);
+            let before = load.bracket(Side::Native);
+            load.forget_failures();
+            [before.failed, before.passed, load.bracket(Side::Native).failed]
+        };
+        assert_eq!(add(6.0, 2.0, 64, None), [None, Some(64), None]);
+        assert_eq!(add(30.0, 2.0, 32, Some("late")), [Some(32), None, Some(32)]);
+        assert_eq!(add(6.0, 2.0, 48, Some("late")), [Some(48), Some(64), None]);
+        assert_eq!(add(6.0, 1.0, 80, None), [None, Some(80), None]);
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Finds the smallest memory limit at which each side still handles its changes in time.
 //!
 //! The search goes in rounds. The trials of a round first all start, and then make their changes by turns, so that they
-//! seldom want the processor or the disk at the same moment.
+//! seldom want the processor or the disk at the same moment. One that thrashes still slows the others, so a failure
+//! counts only once a trial has run alone.
 
 mod pods;
 mod search;
@@ -24,14 +25,15 @@ use self::trial::{Operators, Order, Running};
 use self::workload::Workload;
 use self::zram::Zram;
 use crate::lab::Lab;
-use crate::results::{Limits, Load, Shape, Side, Table, Trial, quantile};
+use crate::results::{Limits, Load, Results, Row, Shape, Side, Table, Trial, quantile};
 
 /// A round has at most this many trials, each with an API server, and each needs about this much of a period.
 const MOST_TRIALS: usize = 8;
 const TURN: Duration = Duration::from_millis(1500);
-/// How far the search moves while it knows little, and once it has the answer for another load.
+/// How far the search moves while it knows little, once it has the answer for another load, and with trials alone.
 const LONG_STRIDE: f64 = 1.25;
 const SHORT_STRIDE: f64 = 1.15;
+const LAST_STRIDE: f64 = 1.05;
 /// A search starts between a side's anonymous memory and its PSS, and not below this many MiB.
 const LEAST_GUESS: usize = 48;
 
@@ -83,6 +85,10 @@ impl<'a> Search<'a> {
     ) -> Result<Self> {
         let mut sides = lab.plan.limits.sides.clone();
         sides.retain(|&side| (has_go_limit || side != Side::Gomemlimit) && (lab.plan.native || side == Side::Hibernal));
+        let mut earlier = Results::load(&lab.plan.out)?;
+        let is_same = |row: &Row<Limits>| row.shape == shape && row.figures.programs == found.programs;
+        let earlier = table(&mut earlier).drain(..).find(|row| is_same(row) && !lab.plan.limits.limits.is_empty());
+        let found = earlier.map_or(found, |row| row.figures);
         let zram = if sides.contains(&Side::Zram) { Some(Zram::create().await?) } else { None };
         Ok(Self { lab, operators, sides, zram, table, shape, found })
     }
@@ -94,17 +100,14 @@ impl<'a> Search<'a> {
         let mut guesses: BTreeMap<Side, usize> = BTreeMap::new();
         for (index, &every) in if options.every.is_empty() { periods } else { &options.every }.iter().enumerate() {
             let deadline_seconds = deadline.unwrap_or(every).as_secs_f64();
-            self.found.loads.push(Load {
-                every_seconds: every.as_secs_f64(),
-                deadline_seconds,
-                sides: BTreeMap::new(),
-            });
+            self.found.resume(every.as_secs_f64(), deadline_seconds);
             if index == 0 && (options.limits.is_empty() || deadline.is_none()) {
-                let unlimited = self.sides.iter().filter(|&&side| side != Side::Zram).map(|&side| (side, None));
+                let sides = self.sides.clone();
+                let unlimited = sides.iter().filter(|&&side| side != Side::Zram).map(|&side| (side, None));
                 self.round(unlimited.collect()).await?;
-                let load = &mut self.found.loads[0];
+                let load = self.load()?;
                 let first = |side| load.sides.get(&side)?.first();
-                for &side in &self.sides {
+                for &side in &sides {
                     let memory = first(side).or(first(Side::Native)).and_then(|trial| trial.memory);
                     guesses.insert(
                         side,
@@ -118,17 +121,25 @@ impl<'a> Search<'a> {
                     deadline = Some(Duration::from_secs_f64(load.deadline_seconds));
                 }
             }
-            let slots = (every.div_duration_f64(TURN) as usize).clamp(1, MOST_TRIALS);
             if options.limits.is_empty() {
+                let slots = (every.div_duration_f64(TURN) as usize).clamp(1, MOST_TRIALS);
                 self.narrow(&mut guesses, if index == 0 { LONG_STRIDE } else { SHORT_STRIDE }, slots).await?;
+                if slots > 1 {
+                    self.load()?.forget_failures();
+                    self.narrow(&mut guesses, LAST_STRIDE, 1).await?;
+                }
             }
-            let named =
-                options.limits.iter().flat_map(|&limit| self.sides.iter().map(move |&side| (side, Some(limit))));
-            for round in named.collect::<Vec<_>>().chunks(slots) {
-                self.round(round.to_vec()).await?;
+            for &limit in &options.limits {
+                for side in self.sides.clone() {
+                    self.round(vec![(side, Some(limit))]).await?;
+                }
             }
         }
         Ok(())
+    }
+
+    fn load(&mut self) -> Result<&mut Load> {
+        self.found.loads.last_mut().context("a load is under way")
     }
 
     /// Runs rounds of up to `slots` trials until every side's limit is known, and leaves those in `guesses`.

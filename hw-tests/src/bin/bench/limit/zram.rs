@@ -17,7 +17,11 @@ impl Zram {
         let added =
             added.context("cannot add a zram device; load the module and run as root, or leave zram out of --sides")?;
         let zram = Self { number: added.trim().parse()? };
-        fs::write(format!("/sys/block/zram{}/disksize", zram.number), "4G")?;
+        // Of the usual algorithms, zstd leaves the most memory.
+        for (setting, value) in [("comp_algorithm", "zstd"), ("disksize", "4G")] {
+            let file = format!("/sys/block/zram{}/{setting}", zram.number);
+            fs::write(&file, value).with_context(|| format!("cannot write {value} to {file}"))?;
+        }
         output(zram.command("mkswap")).await?;
         let mut enable = zram.command("swapon");
         enable.arg("--priority=32767");
