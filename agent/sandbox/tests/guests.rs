@@ -240,6 +240,25 @@ fn a_guest_can_leave_memory_in_the_middle_of_computing() {
 }
 
 #[test]
+fn a_guest_can_leave_memory_in_the_middle_of_a_host_call() {
+    const DRAWER: &str = r#"
+        (import "wasi_snapshot_preview1" "random_get" (func $random (param i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+        (memory (export "memory") 14)
+        (func (export "_start") (call $exit (call $random (i32.const 0) (i32.const 900000))))"#;
+    let (mut guest, saved, mut yields) = (Lab::new().start(DRAWER), Arc::new(SavedPages::default()), 0);
+    let end = loop {
+        match guest.step(Waker::noop()) {
+            Step::Yielded => yields += 1,
+            end => break end,
+        }
+        saved.take(&mut guest);
+        guest.restore(saved.clone(), None, true).unwrap();
+    };
+    assert_eq!((end, yields >= 3), (Step::Ended(End::Exited(0)), true));
+}
+
+#[test]
 fn a_page_from_elsewhere_is_refused_and_the_guest_can_still_be_dropped() {
     struct Stray(Vec<u8>);
     impl Backing for Stray {

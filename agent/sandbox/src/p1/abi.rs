@@ -91,6 +91,8 @@ impl From<io::Error> for Errno {
 }
 
 /// The guest's linear memory. An address outside it is an error number, never a fault in the host.
+///
+/// No slice of it may be kept across an `await`, where the guest's pages may be swapped out.
 pub(super) struct Mem<'a>(pub(super) &'a mut [u8]);
 
 impl Mem<'_> {

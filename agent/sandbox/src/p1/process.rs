@@ -52,10 +52,13 @@ pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
     }
     blocking_calls! { linker, WASI, |mem, host|
         random_get(buffer: u32, len: u32) {
-            for (index, chunk) in mem.slice_mut(buffer, len as usize)?.chunks_mut(256 << 10).enumerate() {
-                if index > 0 {
+            const CHUNK_BYTES: u32 = 256 << 10;
+            for done in (0..len).step_by(CHUNK_BYTES as usize) {
+                if done > 0 {
                     tokio::task::yield_now().await;
                 }
+                let at = buffer.checked_add(done).ok_or(Errno::Fault)?;
+                let chunk = mem.slice_mut(at, CHUNK_BYTES.min(len - done) as usize)?;
                 SystemRandom::new().fill(chunk).map_err(|_| Errno::NotSupported)?;
             }
             Ok(())
