@@ -116,9 +116,10 @@ impl<'a> Search<'a> {
                 }
                 if deadline.is_none() {
                     let laps = first(Side::Hibernal).filter(|trial| trial.failure.is_none());
-                    load.deadline_seconds =
-                        2.0 * quantile(&laps.context("Hibernal did not run unlimited")?.seconds, 0.5);
-                    deadline = Some(Duration::from_secs_f64(load.deadline_seconds));
+                    let lap = quantile(&laps.context("Hibernal did not run unlimited")?.seconds, 0.5);
+                    // In whole milliseconds, so that --deadline can name it again.
+                    let twice = Duration::from_millis((2e3 * lap).round() as u64);
+                    load.deadline_seconds = deadline.insert(twice).as_secs_f64();
                 }
             }
             if options.limits.is_empty() {
