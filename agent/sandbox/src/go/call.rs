@@ -30,7 +30,7 @@ impl Call {
         };
         let (slot, place) = (address >> 16, address & 0xffff);
         let fits = (0..1 << (31 - PACKED_PLACE_BITS)).contains(&slot) && place < 1 << PACKED_PLACE_BITS;
-        fits.then(|| Self { packed: i32::MIN | (slot << PACKED_PLACE_BITS | place) as i32, function: function_index })
+        fits.then_some(Self { packed: i32::MIN | (slot << PACKED_PLACE_BITS | place) as i32, function: function_index })
     }
 }
 
