@@ -152,6 +152,11 @@ impl Limits {
         let sides = earlier.filter(|load| load.deadline_seconds == deadline_seconds).map(|load| load.sides);
         self.loads.push(Load { every_seconds, deadline_seconds, sides: sides.unwrap_or_default() });
     }
+
+    /// The load that was resumed last.
+    pub fn current(&mut self) -> Result<&mut Load> {
+        self.loads.last_mut().context("a load is under way")
+    }
 }
 
 /// The trials at one pace of changes.

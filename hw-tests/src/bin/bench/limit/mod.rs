@@ -25,7 +25,7 @@ use self::trial::{Operators, Order, Running};
 use self::workload::Workload;
 use self::zram::Zram;
 use crate::lab::Lab;
-use crate::results::{Limits, Load, Results, Row, Shape, Side, Table, Trial, quantile};
+use crate::results::{Limits, Results, Row, Shape, Side, Table, Trial, quantile};
 
 /// A round has at most this many trials, each with an API server, and each needs about this much of a period.
 const MOST_TRIALS: usize = 8;
@@ -102,12 +102,11 @@ impl<'a> Search<'a> {
             let deadline_seconds = deadline.unwrap_or(every).as_secs_f64();
             self.found.resume(every.as_secs_f64(), deadline_seconds);
             if index == 0 && (options.limits.is_empty() || deadline.is_none()) {
-                let sides = self.sides.clone();
-                let unlimited = sides.iter().filter(|&&side| side != Side::Zram).map(|&side| (side, None));
+                let unlimited = self.sides.iter().filter(|&&side| side != Side::Zram).map(|&side| (side, None));
                 self.round(unlimited.collect()).await?;
-                let load = self.load()?;
+                let load = self.found.current()?;
                 let first = |side| load.sides.get(&side)?.first();
-                for &side in &sides {
+                for &side in &self.sides {
                     let memory = first(side).or(first(Side::Native)).and_then(|trial| trial.memory);
                     guesses.insert(
                         side,
@@ -126,7 +125,7 @@ impl<'a> Search<'a> {
                 let slots = (every.div_duration_f64(TURN) as usize).clamp(1, MOST_TRIALS);
                 self.narrow(&mut guesses, if index == 0 { LONG_STRIDE } else { SHORT_STRIDE }, slots).await?;
                 if slots > 1 {
-                    self.load()?.forget_failures();
+                    self.found.current()?.forget_failures();
                     self.narrow(&mut guesses, LAST_STRIDE, 1).await?;
                 }
             }
@@ -139,14 +138,10 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    fn load(&mut self) -> Result<&mut Load> {
-        self.found.loads.last_mut().context("a load is under way")
-    }
-
     /// Runs rounds of up to `slots` trials until every side's limit is known, and leaves those in `guesses`.
     async fn narrow(&mut self, guesses: &mut BTreeMap<Side, usize>, stride: f64, slots: usize) -> Result<()> {
         loop {
-            let load = self.found.loads.last().context("a load is under way")?;
+            let load = self.found.current()?;
             let next = |side: Side, width| load.bracket(side).next(guesses[&side], stride, width);
             let open: Vec<_> = self.sides.iter().copied().filter(|&side| !next(side, 1).is_empty()).collect();
             if open.is_empty() {
@@ -156,12 +151,13 @@ impl<'a> Search<'a> {
             let width = (slots / open.len()).max(1);
             let round =
                 open.iter().flat_map(|&side| next(side, width).into_iter().map(move |limit| (side, Some(limit))));
-            self.round(round.take(slots).collect()).await?;
+            let trials = round.take(slots).collect();
+            self.round(trials).await?;
         }
     }
 
     async fn round(&mut self, trials: Vec<(Side, Option<usize>)>) -> Result<()> {
-        let load = self.found.loads.last_mut().context("a load is under way")?;
+        let load = self.found.current()?;
         let [every, deadline] = [load.every_seconds, load.deadline_seconds].map(Duration::from_secs_f64);
         let (changes, zram) = (self.lab.plan.limits.changes, self.zram.as_ref().map(|zram| zram.number));
         let start = async |&(side, limit_mib)| {
