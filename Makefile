@@ -20,6 +20,8 @@ SMALL := $(HIBERNAL_CACHE)/target-small
 GO_OUT := $(HIBERNAL_CACHE)/go-out
 # With -trimpath, tests and vet reuse what operators/go/build.sh has compiled.
 GO := CGO_ENABLED=0 go -C operators/go
+PROGRAMS := --bins --examples
+GUEST_PROGRAMS :=
 GUESTS := -p hibernal-operator -p ring-rust -p probe
 SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' scripts operators)
 
@@ -30,7 +32,7 @@ UNIT_TESTS := --lib --bins $(addprefix --test=,egress file guests manifests plac
 # Puts a file at the target by renaming, because the old one may be running.
 publish = mkdir -p $(@D) && { cmp -s $(1) $@ || { cp $(1) $@.$$$$ && mv $@.$$$$ $@; }; }
 
-.PHONY: dist check test lint demo bench bench-quick baselines tools native rust-guests go-guest fetcher fixtures
+.PHONY: dist check test lint reference demo bench bench-quick baselines tools native rust-guests go-guest fetcher fixtures
 .NOTPARALLEL:
 
 dist: dist/hibernald dist/hibernal dist/operators/ring-rust.wasm dist/operators/ring-go.wasm
@@ -44,12 +46,12 @@ dist/operators/ring-rust.wasm: rust-guests
 dist/operators/ring-go.wasm: go-guest
 	@$(call publish,$(GO_OUT)/$(@F))
 
-# With --examples cargo counts dev-dependencies when it picks features, as it does for tests. So nothing builds twice.
+# Whichever programs are built, cargo picks features for all the packages. So nothing builds twice.
 native:
-	$(CARGO) build $(PROFILE) --locked $(PACKAGES) --bins --examples
+	$(CARGO) build $(PROFILE) --locked $(PACKAGES) $(PROGRAMS)
 
 rust-guests:
-	scripts/cargo-wasm build --locked $(GUESTS)
+	scripts/cargo-wasm build --locked $(GUESTS) $(GUEST_PROGRAMS)
 
 go-guest:
 	operators/go/build.sh wasm $(GO_OUT)/ring-go.wasm
@@ -74,6 +76,10 @@ test: dist fetcher fixtures tools
 	$(CARGO_TEST) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
 
+# Writes what the tests of this name compare with.
+reference:
+	UPDATE_REFERENCE=1 $(CARGO_TEST) --bins -- the_reference_is_current
+
 # In a folder of its own, clippy can run beside a build.
 lint: export CARGO_TARGET_DIR := $(HIBERNAL_CACHE)/target-lint
 lint:
@@ -88,7 +94,11 @@ lint:
 	scripts/install-tools shellcheck
 	$(HIBERNAL_CACHE)/bin/shellcheck --external-sources $(SHELL_SCRIPTS)
 
-demo: dist/hibernald dist/operators/ring-rust.wasm tools
+demo:
+	@[ -e $(NATIVE)/hibernald ] || echo "The first run compiles wasmtime and hibernald, which takes about 10 minutes on two \
+	fast cores, and puts 2 GB into $(HIBERNAL_CACHE). Later runs start at once."
+	@$(MAKE) --no-print-directory dist/hibernald dist/operators/ring-rust.wasm tools \
+	  PROGRAMS='--bin hibernald --bin demo' GUEST_PROGRAMS='--bin ring-rust'
 	@$(NATIVE)/demo $(DEMO_FLAGS)
 
 bench-quick: BENCH_FLAGS += --quick

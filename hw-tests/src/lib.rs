@@ -29,6 +29,7 @@ mod operator;
 mod paths;
 mod pki;
 mod process;
+pub mod reference;
 mod relay;
 mod ring;
 mod wait;

@@ -19,7 +19,7 @@ use crate::eventually;
 pub struct Process {
     child: Child,
     log: PathBuf,
-    _tether: Tether,
+    _parent: ParentThread,
 }
 
 impl Process {
@@ -28,8 +28,8 @@ impl Process {
         let file = File::options().create(true).append(true).open(log)?;
         // In a group of its own, Ctrl-C reaches only the harness, which then stops things in order.
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).process_group(0);
-        let (child, _tether) = spawn_tethered(command)?;
-        Ok(Self { child, log: log.to_owned(), _tether })
+        let (child, _parent) = spawn_tethered(command)?;
+        Ok(Self { child, log: log.to_owned(), _parent })
     }
 
     /// The process id.
@@ -73,7 +73,7 @@ impl Drop for Process {
 pub async fn output(mut command: Command) -> Result<String> {
     let described = format!("{command:?}");
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let (child, _tether) = spawn_tethered(command)?;
+    let (child, _parent) = spawn_tethered(command)?;
     let output = tokio::task::spawn_blocking(|| child.wait_with_output()).await??;
     let errors = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{described} ended with {}: {errors}", output.status);
@@ -93,21 +93,21 @@ pub(crate) fn tail(log: &Path) -> String {
 }
 
 /// Keeps alive the thread that started a child. The kernel kills the child when that thread ends.
-type Tether = mpsc::Sender<()>;
+type ParentThread = mpsc::Sender<()>;
 
 /// Starts a child that dies with this process, in the namespaces of the calling thread.
-fn spawn_tethered(mut command: Command) -> Result<(Child, Tether)> {
+fn spawn_tethered(mut command: Command) -> Result<(Child, ParentThread)> {
     // SAFETY: the closure makes one system call and allocates nothing, so it is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     let program = command.get_program().to_owned();
     let (reply, answer) = mpsc::channel();
-    let (tether, dropped) = mpsc::channel();
+    let (parent, dropped) = mpsc::channel();
     thread::spawn(move || {
         reply.send(command.spawn()).expect("the caller waits for its answer");
         while dropped.recv().is_ok() {}
     });
     let child = answer.recv()?.with_context(|| format!("cannot start {}", program.display()))?;
-    Ok((child, tether))
+    Ok((child, parent))
 }
 
 /// A free loopback port, which no other user of this harness takes until it is dropped.

@@ -8,7 +8,8 @@ use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use hibernal_bundle::{Builder, Contents, Digest, Error, Manifest, SigningKey, Trust, limits, parse_manifests};
+use hibernal_base::Digest;
+use hibernal_bundle::{Builder, Contents, Error, Manifest, SigningKey, Trust, limits, parse_manifests};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -123,7 +124,7 @@ pub fn create(args: Create) -> Result<Contents> {
     let index = builder.write(&args.name, args.version, &key, BufWriter::new(out.as_file_mut()))?;
     drop(working);
     Error::check_size("the bundle", out.as_file().metadata()?.len(), limits::BUNDLE)?;
-    hibernal_bundle::persist(out.path(), &args.out)?;
+    hibernal_base::file::persist(out.path(), &args.out)?;
     Ok(Contents { index, signer: key.public(), manifests })
 }
 

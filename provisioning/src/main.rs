@@ -1,9 +1,12 @@
 //! The Hibernal workstation CLI.
 
 mod bundle;
+mod cluster;
 mod convert;
 mod fleet;
 mod keygen;
+mod names;
+mod output;
 mod project;
 mod publish;
 mod remote;
@@ -21,7 +24,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    clusters: remote::Clusters,
+    clusters: cluster::Clusters,
 }
 
 #[derive(Subcommand)]
@@ -45,7 +48,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
-    if !error.is::<remote::Reported>() {
+    if !error.is::<output::Reported>() {
         terminal::note(&format!("error: {}", terminal::explain(&error)));
     }
     ExitCode::FAILURE
@@ -53,7 +56,7 @@ fn main() -> ExitCode {
 
 #[tokio::main(flavor = "current_thread")]
 async fn run(Cli { command, clusters }: Cli) -> Result<()> {
-    hibernal_delivery::install_tls_provider();
+    hibernal_tls::install_provider();
     match command {
         Command::Fleet(command) => fleet::run(*command),
         Command::Project(command) => project::run(&clusters, command).await,
@@ -78,5 +81,10 @@ mod tests {
     #[test]
     fn no_two_flags_clash() {
         Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn the_reference_is_current() {
+        hibernal_hw_tests::reference::check("`hibernal`", &hibernal_hw_tests::reference::commands(Cli::command()));
     }
 }

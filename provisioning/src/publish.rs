@@ -7,9 +7,10 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hibernal_bundle::{Blob, Error, limits, persist};
-use hibernal_delivery::{CHANNEL_FILE, Channel, Offer, SystemOffer};
-use hibernal_errand::os::{EXTENSION, LARGEST_UPDATE, Release};
+use hibernal_base::file::persist;
+use hibernal_bundle::channel::{CHANNEL_FILE, Channel, Offer, SystemOffer};
+use hibernal_bundle::os::{EXTENSION, LARGEST_UPDATE, Release};
+use hibernal_bundle::{Blob, Error, limits};
 
 use crate::{bundle, terminal};
 

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use hibernal_api::manage::inert;
+pub use hibernal_base::inert;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 /// What a shell reports for a program that SIGPIPE ended.

@@ -1,7 +1,9 @@
-//! Hibernal's custom resource types, and the definitions that `hibernald` installs for them.
+//! Hibernal's custom resources, the management API's wire types, and the Kubernetes objects that several crates write.
 
 pub mod backup;
 mod device;
+mod failure;
+mod kubernetes;
 pub mod manage;
 mod network;
 mod operator;
@@ -10,10 +12,11 @@ mod status;
 mod units;
 mod volume;
 
+pub use device::*;
+pub use failure::{Failure, Reason};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
-
-pub use device::*;
+pub use kubernetes::{RequestError, event, includes, status};
 pub use network::*;
 pub use operator::*;
 pub use probe::*;
@@ -27,16 +30,14 @@ pub const GROUP: &str = "hibernal.dev";
 /// Changing this annotation on a [`WasmOperator`] restarts it.
 pub const RESTARTED_AT: &str = "hibernal.dev/restarted-at";
 
+/// On a [`WasmOperator`]: as JSON, the `spec.module` that it can be rolled back to.
+pub const PREVIOUS_MODULE: &str = "hibernal.dev/previous-module";
+
 /// On a Service that has no selector: the name of the operator whose `spec.network.listen` may name it.
 pub const SERVED_BY: &str = "hibernal.dev/operator";
 
 /// On a CustomResourceDefinition, as `true`: its conversion webhook is given its operator's certificate.
 pub const INJECT_CA: &str = "hibernal.dev/inject-ca";
-
-/// The text of an error's innermost cause, which says what happened. The layers around it only name libraries.
-pub fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
-}
 
 /// The definitions that every daemon installs. An appliance adds that of [`Device`].
 pub fn crds() -> Vec<CustomResourceDefinition> {

@@ -171,38 +171,44 @@ pub enum UploadStatus {
     },
 }
 
-/// Whether a terminal may act on `character` rather than show it: the C0 and C1 controls but for tab, and
-/// whatever breaks a line or reorders its text.
-pub fn drives_terminal(character: char) -> bool {
-    let reorders =
-        matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    reorders || (character.is_control() && character != '\t')
+/// One bundle on a device, as its administrator sees it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BundleStatus {
+    /// The bundle's name.
+    pub name: String,
+    /// The installed version, unless it was removed or never installed successfully.
+    pub version: Option<u64>,
+    /// The versions that it can be rolled back to, newest first.
+    pub earlier: Vec<u64>,
+    /// Whether a change is under way.
+    pub busy: bool,
+    /// How the last change that began has ended.
+    pub last: Option<Outcome>,
 }
 
-/// `text` as one line that is safe to show, with each character that [`drives_terminal`] written as its escape.
-pub fn inert(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        if drives_terminal(character) { safe.extend(character.escape_default()) } else { safe.push(character) }
-    }
-    safe
+/// The longest reason, in bytes. An Event holds no more.
+const REASON_LIMIT: usize = 900;
+
+/// How an install ended. This is also the content of a `.result` file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// Whether the device now is as was asked.
+    pub ok: bool,
+    /// What happened, or why not, in one line.
+    pub reason: String,
+    /// The bundle's name, if its signature was good.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// The bundle's version, if its signature was good.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<u64>,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn control_characters_are_shown_and_ordinary_text_is_kept() {
-        for (text, shown) in [
-            ("\x1b]0;title\x07", r"\u{1b}]0;title\u{7}"),
-            ("\u{9b}2J", r"\u{9b}2J"),
-            ("real\rfake\n", r"real\rfake\n"),
-            ("a\u{202e}b\x7f\x08", r"a\u{202e}b\u{7f}\u{8}"),
-            ("größe\t日本 \\ \"x\" 👩‍🔧", "größe\t日本 \\ \"x\" 👩‍🔧"),
-        ] {
-            assert_eq!(inert(text), shown);
-            assert_eq!(inert(shown), shown);
-        }
+impl Outcome {
+    /// Reasons quote guests and servers, so they are cut short and lose their control characters.
+    pub fn new(ok: bool, reason: impl ToString, bundle: Option<(&str, u64)>) -> Self {
+        let mut reason = reason.to_string().replace(char::is_control, " ");
+        reason.truncate(reason.floor_char_boundary(REASON_LIMIT));
+        Self { ok, reason, name: bundle.map(|(name, _)| name.to_owned()), version: bundle.map(|(_, version)| version) }
     }
 }

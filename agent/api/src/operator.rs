@@ -202,3 +202,18 @@ pub enum IdlePolicy {
     /// Stays in memory.
     Never,
 }
+
+/// Which operator is meant. It is shown as `namespace/name`.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "as in its metadata")]
+pub struct OperatorId {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl std::fmt::Display for OperatorId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}

@@ -3,7 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::Digest;
+use hibernal_base::file::FileError;
+use hibernal_base::{Digest, InvalidDigest};
 
 /// A refusal or a failure. Its text is the whole cause, and quotes whatever came from the input.
 #[derive(Debug, thiserror::Error)]
@@ -74,22 +75,18 @@ pub enum Error {
     #[error("cannot write: {0}")]
     Write(io::Error),
     /// A file operation failed.
-    #[error("cannot {action} {}: {cause}", path.display())]
-    File {
-        /// A verb, such as "read".
-        action: &'static str,
-        /// The file.
-        path: PathBuf,
-        /// The system's error.
-        cause: io::Error,
-    },
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// Text that should be a digest is none.
+    #[error(transparent)]
+    Digest(#[from] InvalidDigest),
 }
 
 impl Error {
     /// For `map_err`: says which operation failed on which file.
     pub fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
-        let path = path.to_owned();
-        move |cause| Self::File { action, path, cause }
+        let failed = FileError::on(action, path);
+        move |cause| failed(cause).into()
     }
 
     pub(crate) fn bad_file(path: &Path, problem: impl Into<String>) -> Self {

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use hibernal_base::{Digest, name};
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error, limits};
+use crate::{Error, limits};
 
 pub(crate) const FORMAT: u64 = 1;
 pub(crate) const INDEX_ENTRY: &str = "bundle.json";
@@ -126,8 +127,7 @@ impl Index {
                 return Err(Error::Invalid(format!("the index lists code for {module}, but not that module")));
             }
             // The engine id becomes part of a file name.
-            let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-            if !(1..=128).contains(&engine.len()) || !engine.chars().all(allowed) {
+            if engine.len() > 128 || !name::is_made_of(engine, "-_.") {
                 return Err(Error::Invalid(format!("{engine:?} is not an engine id")));
             }
         }
@@ -151,9 +151,7 @@ impl Index {
 
 /// Fails unless `name` can be a bundle's name, which also serves as a file name and in annotation keys.
 pub fn check_name(name: &str) -> Result<(), Error> {
-    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let inside = |c: char| plain(c) || c == '-' || c == '.';
-    if name.len() <= 63 && name.starts_with(plain) && name.ends_with(plain) && name.chars().all(inside) {
+    if name.len() <= 63 && name::is_lower_case(name, "-.") {
         return Ok(());
     }
     Err(Error::Invalid(format!(

@@ -1,4 +1,4 @@
-//! Signed bundles and the content-addressed module store.
+//! What a workstation publishes and a device reads: signed bundles, [`channel`]s, [`os`] updates and [`oci`] artifacts.
 //!
 //! A bundle (format 1) is a gzip-compressed tar archive whose entries come in this order:
 //!
@@ -13,23 +13,24 @@
 //! A reader checks the signature before it reads anything large, and never uses an entry's name as a path.
 //! Everything but the manifests streams.
 
-mod digest;
+pub mod channel;
 mod error;
 mod index;
 mod keys;
 pub mod limits;
 mod manifest;
+pub mod oci;
+pub mod os;
 mod read;
 mod store;
 mod text;
 mod write;
 
-pub use digest::Digest;
 pub use error::Error;
 pub use index::{Blob, Code, Index, Member, check_name};
 pub use keys::{PublicKey, SigningKey, Trust};
 pub use manifest::{Manifest, ObjectKey, parse_manifests, parse_manifests_from};
-pub use read::{Contents, inspect, read_index, verify};
-pub use store::{Store, Stored, persist, write_atomically};
+pub use read::{Contents, inspect, open_file, read_index, verify};
+pub use store::{Store, Stored};
 pub use text::read_text;
 pub use write::Builder;

@@ -6,11 +6,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use hibernal_base::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::text::read_text_from;
-use crate::{Digest, Error, limits};
+use crate::{Error, limits};
 
 /// Metadata that `kubectl get -o yaml` prints, and that means nothing in another cluster.
 const SERVER_METADATA: [&str; 6] =

@@ -1,11 +1,13 @@
 //! The bundle reader. It trusts nothing until the signature is checked, and then only what the index says.
 
 use std::cell::Cell;
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::path::Path;
 
 use flate2::bufread::GzDecoder;
+use hibernal_base::Hashing;
 
-use crate::digest::Hashing;
 use crate::index::{INDEX_ENTRY, SIGNATURE_ENTRY};
 use crate::{Error, Index, Manifest, Member, PublicKey, Trust, keys, limits, manifest};
 
@@ -233,4 +235,11 @@ impl<R: Read> Read for Metered<'_, R> {
         meter.read.set(meter.read.get() + length as u64);
         if meter.read.get() > meter.limit.get() { Err(ErrorKind::FileTooLarge.into()) } else { Ok(length) }
     }
+}
+
+/// Opens a bundle file, unless its size alone rules it out.
+pub fn open_file(path: &Path) -> Result<File, Error> {
+    let file = File::open(path).map_err(Error::Read)?;
+    Error::check_size("the bundle", file.metadata().map_err(Error::Read)?.len(), limits::BUNDLE)?;
+    Ok(file)
 }

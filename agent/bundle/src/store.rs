@@ -1,21 +1,18 @@
-//! Modules and compiled code on a device's disk.
+//! Modules and compiled code on a device's disk, in the [`layout`]'s folders.
 //!
-//! ```text
-//! <data-dir>/modules/<sha256>.wasm
-//! <data-dir>/code/<sha256 of the module>-<engine id>.cwasm
-//! <data-dir>/incoming/     files being received; emptied at start
-//! ```
-//!
+//! Files that are being received are in `incoming/`, which is emptied at start.
 //! A file gets its name only after its digest is checked and its bytes are on the disk.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::{self};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use hibernal_base::file::persist;
+use hibernal_base::{Digest, layout};
 use tempfile::NamedTempFile;
 
-use crate::{Digest, Error, Member, Trust, read};
+use crate::{Error, Member, Trust, read};
 
 /// The module store and the code cache of one data directory.
 #[derive(Clone, Debug)]
@@ -44,14 +41,19 @@ impl Store {
     /// Opens the store under `data_dir`, and drops whatever was half received. Folders are made when they are
     /// first written to, so a full disk does not keep a device from running what it has.
     pub fn open(data_dir: &Path) -> Self {
-        let [modules, code, incoming] = ["modules", "code", "incoming"].map(|name| data_dir.join(name));
+        let [modules, code, incoming] = [layout::MODULES, layout::CODE, "incoming"].map(|name| data_dir.join(name));
         fs::read_dir(&incoming).into_iter().flatten().flatten().for_each(|entry| drop(fs::remove_file(entry.path())));
         Self { modules, code, incoming }
     }
 
     /// Where this module is, if it is stored.
     pub fn module_path(&self, module: Digest) -> PathBuf {
-        self.modules.join(format!("{}.wasm", module.hex()))
+        self.modules.join(layout::module_file(module))
+    }
+
+    /// Where this module's code for `engine` is, if there is any.
+    pub fn code_path(&self, module: Digest, engine: &str) -> PathBuf {
+        self.code.join(layout::code_file(module, engine))
     }
 
     /// Whether a file is stored under this digest.
@@ -63,7 +65,7 @@ impl Store {
         match member {
             Member::Manifests(_) => None,
             Member::Module(blob) => Some(self.module_path(blob.digest)),
-            Member::Code(code) => Some(self.code.join(format!("{}-{}.cwasm", code.module.hex(), code.engine))),
+            Member::Code(code) => Some(self.code_path(code.module, &code.engine)),
         }
     }
 
@@ -82,7 +84,7 @@ impl Store {
     /// Moves a file on the store's disk into the store, if it has the digest `expected`.
     pub fn add_module(&self, file: &Path, expected: Digest) -> Result<(), Error> {
         match Digest::of_file(file)? {
-            actual if actual == expected => persist(file, &self.module_path(expected)),
+            actual if actual == expected => Ok(persist(file, &self.module_path(expected))?),
             actual => Err(Error::DigestMismatch { expected, actual }),
         }
     }
@@ -93,7 +95,7 @@ impl Store {
             Some(path) if wanted.contains(member) => {
                 let mut file = self.incoming()?;
                 body.copy_to(file.as_file_mut())?;
-                persist(file.path(), &path)
+                Ok(persist(file.path(), &path)?)
             }
             _ => body.copy_to(io::sink()),
         })
@@ -115,35 +117,8 @@ impl Store {
 
 fn describe(entry: &fs::DirEntry) -> Option<Stored> {
     let name = entry.file_name().into_string().ok()?;
-    let (digits, rest) = name.split_at_checked(64)?;
-    let engine = match rest {
-        ".wasm" => None,
-        _ => Some(rest.strip_prefix('-')?.strip_suffix(".cwasm")?.to_owned()),
-    };
+    let (module, engine) = layout::parse(&name)?;
     let metadata = entry.metadata().ok()?;
     let (size, modified) = (metadata.len(), metadata.modified().ok()?);
-    Some(Stored { path: entry.path(), module: Digest::from_hex(digits)?, engine, size, modified })
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Renames a file so that after a power cut `to` is either as it was or whole. Makes the folder if need be.
-pub fn persist(from: &Path, to: &Path) -> Result<(), Error> {
-    let steps = || {
-        File::options().write(true).open(from)?.sync_all()?;
-        fs::create_dir_all(folder_of(to))?;
-        fs::rename(from, to)?;
-        // Windows cannot open a folder, and journals the rename by itself.
-        if cfg!(unix) { File::open(folder_of(to))?.sync_all() } else { Ok(()) }
-    };
-    steps().map_err(Error::file("write", to))
-}
-
-/// Replaces `path` with a file that is either whole or not there, and that only its owner can read.
-pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), Error> {
-    let mut file = NamedTempFile::new_in(folder_of(path)).map_err(Error::file("write", path))?;
-    file.as_file_mut().write_all(bytes).map_err(Error::file("write", path))?;
-    persist(file.path(), path)
+    Some(Stored { path: entry.path(), module, engine: engine.map(str::to_owned), size, modified })
 }

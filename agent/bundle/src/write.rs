@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use hibernal_base::{Digest, Hashing};
 
-use crate::digest::Hashing;
 use crate::index::{FORMAT, INDEX_ENTRY, SIGNATURE_ENTRY};
-use crate::{Blob, Code, Digest, Error, Index, Manifest, SigningKey, limits, manifest};
+use crate::{Blob, Code, Error, Index, Manifest, SigningKey, limits, manifest};
 
 /// Collects a bundle's parts.
 #[derive(Default)]

@@ -7,7 +7,8 @@ use fastrand::Rng;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
-use hibernal_bundle::{Builder, Digest, Index, Member, SigningKey, Store, Trust, inspect, limits, read_index, verify};
+use hibernal_base::Digest;
+use hibernal_bundle::{Builder, Index, Member, SigningKey, Store, Trust, inspect, limits, read_index, verify};
 use serde_json::{Value, json};
 use tar::EntryType;
 

@@ -8,14 +8,14 @@
 //!   hibernal.dev/node              the node's name
 //!   hibernal.dev/daemon            which daemon of that name holds it
 //!   hibernal.dev/contested         another daemon of that name asks whether the holder is alive
-//!   hibernal.dev/card              a `Card`, as JSON
+//!   hibernal.dev/card              a `NodeInfo`, as JSON
 //! ```
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use hibernal_bundle::{Digest, check_name};
+use hibernal_base::Digest;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
@@ -31,12 +31,12 @@ const MEMBER: &str = "hibernal.dev/member";
 const NODE: &str = "hibernal.dev/node";
 const DAEMON: &str = "hibernal.dev/daemon";
 const CONTESTED: &str = "hibernal.dev/contested";
-const CARD: &str = "hibernal.dev/card";
+const INFO: &str = "hibernal.dev/card";
 
 /// What a node tells the others about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Card {
+pub struct NodeInfo {
     /// What `spec.nodeSelector` is matched against.
     pub labels: Labels,
     /// The folders that its `file://` URLs may point into.
@@ -46,12 +46,13 @@ pub struct Card {
     /// Whether it is only a [visitor](crate::Settings::visitor).
     pub visitor: bool,
     /// How to reach it. A lone node does not listen.
-    pub door: Option<Door>,
+    #[serde(rename = "door")]
+    pub endpoint: Option<Endpoint>,
 }
 
 /// Where a node listens for the others, and how they know it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Door {
+pub struct Endpoint {
     /// Its address and port.
     pub address: SocketAddr,
     /// The digest of the certificate that it shows, as a server and as a client.
@@ -60,7 +61,7 @@ pub struct Door {
 
 /// One Lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Seat {
+pub(crate) struct NodeLease {
     pub(crate) node: String,
     /// The resource version that a write replaces. With none, the write creates the Lease.
     pub(crate) version: Option<String>,
@@ -69,17 +70,17 @@ pub(crate) struct Seat {
     pub(crate) holder: String,
     pub(crate) duration: Duration,
     pub(crate) contested: bool,
-    pub(crate) card: Card,
+    pub(crate) info: NodeInfo,
 }
 
-impl Seat {
+impl NodeLease {
     pub(crate) fn void(node: &str, version: Option<String>) -> Self {
         Self { node: node.to_owned(), version, ..Self::default() }
     }
 
     /// Whether this is the Lease of another node that could end the term of `node`, or be made to wait for it.
     pub(crate) fn accompanies(&self, node: &str, visitor: bool) -> bool {
-        self.node != node && self.term.is_some() && (visitor || !self.card.visitor)
+        self.node != node && self.term.is_some() && (visitor || !self.info.visitor)
     }
 
     fn read(lease: Lease) -> Option<Self> {
@@ -92,17 +93,17 @@ impl Seat {
             holder: notes.remove(DAEMON).unwrap_or_default(),
             duration: Duration::from_secs(spec.lease_duration_seconds.unwrap_or(0).unsigned_abs().into()),
             contested: notes.contains_key(CONTESTED),
-            card: notes.get(CARD).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
+            info: notes.get(INFO).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default(),
         })
     }
 
-    fn lease(&self) -> Lease {
+    fn object(&self) -> Lease {
         let held = self.term.is_some();
         let notes = [
             (NODE, Some(self.node.clone())),
             (DAEMON, held.then(|| self.holder.clone())),
             (CONTESTED, self.contested.then(String::new)),
-            (CARD, serde_json::to_string(&self.card).ok().filter(|_| held)),
+            (INFO, serde_json::to_string(&self.info).ok().filter(|_| held)),
         ];
         Lease {
             metadata: ObjectMeta {
@@ -124,7 +125,7 @@ impl Seat {
 
 /// A node's name need not be fit for a Lease's.
 fn lease_name(node: &str) -> String {
-    if node.split('.').all(|part| check_name(part).is_ok()) && node.len() <= 200 {
+    if node.split('.').all(hibernal_base::name::is_label) && node.len() <= 200 {
         format!("hibernald-{node}")
     } else {
         format!("hibernald.{}", Digest::of(node.as_bytes()).hex())
@@ -143,36 +144,36 @@ impl Leases {
     }
 
     /// Reads the newest state, never a cache's, in the order of the nodes' names.
-    pub(crate) async fn list(&self) -> kube::Result<Vec<Seat>> {
+    pub(crate) async fn list(&self) -> kube::Result<Vec<NodeLease>> {
         let leases = self.api.list(&ListParams::default().labels(MEMBER)).await?;
-        let mut seats: Vec<_> = leases.into_iter().filter_map(Seat::read).collect();
-        seats.sort_by(|a, b| a.node.cmp(&b.node));
-        Ok(seats)
+        let mut leases: Vec<_> = leases.into_iter().filter_map(NodeLease::read).collect();
+        leases.sort_by(|a, b| a.node.cmp(&b.node));
+        Ok(leases)
     }
 
-    /// Writes `seat` unless the Lease has changed since it was read.
-    pub(crate) async fn write(&self, seat: &Seat) -> kube::Result<()> {
-        let (lease, params) = (seat.lease(), PostParams::default());
-        if seat.version.is_some() {
-            return self.api.replace(&lease_name(&seat.node), &params, &lease).await.map(drop);
+    /// Writes `lease` unless the Lease has changed since it was read.
+    pub(crate) async fn write(&self, lease: &NodeLease) -> kube::Result<()> {
+        let (object, params) = (lease.object(), PostParams::default());
+        if lease.version.is_some() {
+            return self.api.replace(&lease_name(&lease.node), &params, &object).await.map(drop);
         }
-        match self.api.create(&params, &lease).await {
+        match self.api.create(&params, &object).await {
             Err(error) if code(&error) == Some(404) => {
                 let metadata = ObjectMeta { name: Some(NAMESPACE.into()), ..ObjectMeta::default() };
                 let namespace = Namespace { metadata, ..Namespace::default() };
                 match Api::all(self.client.clone()).create(&params, &namespace).await {
                     Err(error) if code(&error) != Some(409) => Err(error),
-                    _ => self.api.create(&params, &lease).await.map(drop),
+                    _ => self.api.create(&params, &object).await.map(drop),
                 }
             }
             created => created.map(drop),
         }
     }
 
-    /// Deletes `seat` unless the Lease has changed since it was read.
-    pub(crate) async fn delete(&self, seat: &Seat) -> kube::Result<()> {
-        let unchanged = Preconditions { resource_version: seat.version.clone(), uid: None };
-        self.api.delete(&lease_name(&seat.node), &DeleteParams::default().preconditions(unchanged)).await.map(drop)
+    /// Deletes `lease` unless the Lease has changed since it was read.
+    pub(crate) async fn delete(&self, lease: &NodeLease) -> kube::Result<()> {
+        let unchanged = Preconditions { resource_version: lease.version.clone(), uid: None };
+        self.api.delete(&lease_name(&lease.node), &DeleteParams::default().preconditions(unchanged)).await.map(drop)
     }
 }
 
@@ -186,19 +187,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_seat_reads_as_it_was_written_whatever_the_node_is_called() {
-        let door = Door { address: "[fd00::1]:9481".parse().unwrap(), certificate: Digest::of(b"") };
-        let card = Card { door: Some(door), module_dirs: vec!["/a b".into()], ..Card::default() };
+    fn a_lease_reads_as_it_was_written_whatever_the_node_is_called() {
+        let endpoint = Endpoint { address: "[fd00::1]:9481".parse().unwrap(), certificate: Digest::of(b"") };
+        let info = NodeInfo { endpoint: Some(endpoint), module_dirs: vec!["/a b".into()], ..NodeInfo::default() };
         let mut names = std::collections::BTreeSet::new();
         for node in ["shed", "Shed", "a.b", "a..b", "../x", "", &"a.".repeat(126)] {
-            let void = Seat::void(node, Some("7".into()));
+            let void = NodeLease::void(node, Some("7".into()));
             let (term, holder, duration) = (Some("t".into()), "h".into(), Duration::from_secs(20));
-            let held = Seat { term, holder, duration, contested: true, card: card.clone(), ..void.clone() };
-            for seat in [void, held] {
-                assert_eq!(Seat::read(seat.lease()), Some(seat));
+            let held = NodeLease { term, holder, duration, contested: true, info: info.clone(), ..void.clone() };
+            for lease in [void, held] {
+                assert_eq!(NodeLease::read(lease.object()), Some(lease));
             }
             let name = lease_name(node);
             assert!(name.len() <= 253 && !name.contains(['/', 'S']) && !name.contains("..") && names.insert(name));
         }
+    }
+
+    #[test]
+    fn a_node_of_the_first_release_is_understood() {
+        let json =
+            format!(r#"{{"manages":true,"door":{{"address":"192.0.2.1:9481","certificate":"{}"}}}}"#, Digest::of(b""));
+        let info: NodeInfo = serde_json::from_str(&json).unwrap();
+        assert!(info.manages && info.endpoint.is_some_and(|endpoint| endpoint.address.port() == 9481));
     }
 }

@@ -4,16 +4,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::{WasmOperator, root_cause};
-use hibernal_bundle::Digest;
+use hibernal_api::{RequestError, WasmOperator};
+use hibernal_base::{Backoff, Digest};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::ListParams;
 use tokio::time::{sleep, timeout};
 
-use crate::door::Listener;
-use crate::keeper::{Chores, Hold, Keeper, LEASE, Verdict, Write};
-use crate::lease::{Card, Door, Leases, NAMESPACE, Seat, code};
+use crate::holder::{Cleanup, Hold, LEASE, LeaseHolder, Verdict, Write};
+use crate::lease::{Endpoint, Leases, NAMESPACE, NodeInfo, NodeLease, code};
+use crate::server::Listener;
 use crate::{Demands, Member, Nodes, View, address, now};
 
 /// The time between rounds. A node among others renews its Lease in each.
@@ -25,16 +25,17 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 /// Short enough to try another connection within the Lease. A lone node can be patient with a slow datastore.
 const ROUND_LIMIT: Duration = Duration::from_secs(8);
-const FAREWELL_LIMIT: Duration = Duration::from_secs(4);
+const RELEASE_LIMIT: Duration = Duration::from_secs(4);
 /// How long a node waits for an operator's last requests to land, before it gives the operator up of its own accord.
 pub const DRAIN: Duration = Duration::from_secs(2);
 
-pub(crate) async fn run(nodes: Arc<Nodes>) {
+/// Joins the cluster as soon as the API server answers, and stays a member until [`Nodes::leave`].
+pub async fn keep_membership(nodes: Arc<Nodes>) {
     let machine = std::fs::read("/etc/machine-id").unwrap_or_default();
     let data_dir = nodes.settings.data_dir.as_os_str().as_encoded_bytes();
     let holder = Digest::of(&[&machine, nodes.name().as_bytes(), data_dir].concat());
     let mut rounds = Rounds {
-        keeper: Keeper::new(nodes.name().to_owned(), holder.hex()[..16].to_owned()),
+        lease_holder: LeaseHolder::new(nodes.name().to_owned(), holder.hex()[..16].to_owned()),
         leases: Leases::new(nodes.client.clone()),
         node: None,
         listener: None,
@@ -49,8 +50,8 @@ pub(crate) async fn run(nodes: Arc<Nodes>) {
     }
     // The view stays, so that the daemon does not take its operators apart on the way out.
     nodes.permit.lock().revoke();
-    if let Some(view) = nodes.view().filter(|view| view.me().card.visitor || view.peers().next().is_some()) {
-        let _ = timeout(FAREWELL_LIMIT, rounds.say_farewell(view.me())).await;
+    if let Some(view) = nodes.view().filter(|view| view.me().info.visitor || view.peers().next().is_some()) {
+        let _ = timeout(RELEASE_LIMIT, rounds.release_lease(view.me())).await;
     }
     nodes.left.notify_one();
 }
@@ -72,7 +73,7 @@ async fn watch_deadline(nodes: &Nodes) {
 
 struct Rounds {
     nodes: Arc<Nodes>,
-    keeper: Keeper,
+    lease_holder: LeaseHolder,
     leases: Leases,
     /// This node's Node, without what is not needed. The outer is absent until it has been looked for.
     node: Option<Option<Node>>,
@@ -83,14 +84,9 @@ struct Rounds {
     complaints: Vec<String>,
 }
 
-fn cannot(action: &str, error: &kube::Error) -> String {
-    let cause = if let kube::Error::Api(status) = error { status.message.clone() } else { root_cause(error) };
-    format!("cannot {action}: {cause}")
-}
-
 impl Rounds {
     async fn repeat(&mut self) {
-        let mut retry = LEAST_PAUSE;
+        let mut backoff = Backoff::new(2 * LEAST_PAUSE, RETRY_AFTER);
         loop {
             let (began, before) = (now(), std::mem::take(&mut self.complaints));
             let limit = if self.accompanied { ROUND_LIMIT } else { LEASE };
@@ -101,9 +97,9 @@ impl Rounds {
                 tracing::warn!("{complaint}");
             }
             self.nodes.round.send_replace((began, outcome.clone().err()));
-            retry = if outcome.is_ok() { LEAST_PAUSE } else { RETRY_AFTER.min(retry * 2) };
+            outcome.is_ok().then(|| backoff.reset());
             sleep(LEAST_PAUSE).await;
-            let due = began + outcome.unwrap_or(retry);
+            let due = began + outcome.unwrap_or_else(|_| backoff.pause());
             let _ = timeout(due.saturating_sub(now()), self.nodes.hurry.notified()).await;
         }
     }
@@ -113,14 +109,14 @@ impl Rounds {
         let (nodes, demands) = (self.nodes.clone(), self.nodes.demands.lock().clone());
         let Demands { named, selective } = demands.clone().unwrap_or_default();
         let listed = self.list().await?;
-        let (allowed, mut seats) = (listed.is_some(), listed.unwrap_or_default());
-        self.accompanied = seats.iter().any(|seat| seat.accompanies(nodes.name(), nodes.settings.visitor));
+        let (allowed, mut leases) = (listed.is_some(), listed.unwrap_or_default());
+        self.accompanied = leases.iter().any(|lease| lease.accompanies(nodes.name(), nodes.settings.visitor));
         if self.accompanied {
             nodes.permit.lock().accompany(now() + LEASE);
         }
-        let card = self.card(selective).await?;
+        let info = self.info(selective).await?;
 
-        let verdict = self.keeper.judge(&seats, &named, card, &mut nodes.permit.lock(), now());
+        let verdict = self.lease_holder.judge(&leases, &named, info, &mut nodes.permit.lock(), now());
         if nodes.tenure().is_none() {
             nodes.view.send_if_modified(|view| view.take().is_some());
         }
@@ -128,8 +124,8 @@ impl Rounds {
             Verdict::Hold(hold) => hold,
             Verdict::Displaced(contest) => {
                 self.listener = None;
-                if let Some(seat) = contest {
-                    let _ = self.leases.write(&seat).await;
+                if let Some(lease) = contest {
+                    let _ = self.leases.write(&lease).await;
                 }
                 let name = nodes.name();
                 self.complaints.push(format!(
@@ -139,34 +135,34 @@ impl Rounds {
             }
         };
         let stored = allowed && self.write(&hold).await?;
-        let tenure = self.keeper.confirm(&hold, stored, &mut nodes.permit.lock(), began, now());
+        let tenure = self.lease_holder.confirm(&hold, stored, &mut nodes.permit.lock(), began, now());
 
-        let chores = match nodes.settings.visitor {
-            true => Chores::default(),
-            false => self.keeper.chores(&seats, demands.as_ref().map(|_| &named), now()),
+        let cleanup = match nodes.settings.visitor {
+            true => Cleanup::default(),
+            false => self.lease_holder.cleanup(&leases, demands.as_ref().map(|_| &named), now()),
         };
-        seats.retain(|seat| seat.node != hold.seat.node);
-        let own = seats.partition_point(|seat| seat.node < hold.seat.node);
-        seats.insert(own, hold.seat);
-        self.publish(tenure, seats, began);
+        leases.retain(|lease| lease.node != hold.lease.node);
+        let own = leases.partition_point(|lease| lease.node < hold.lease.node);
+        leases.insert(own, hold.lease);
+        self.publish(tenure, leases, began);
 
         // Another node may be first with any of these, which serves as well.
-        for seat in &chores.end {
-            if self.leases.write(seat).await.is_ok() {
-                tracing::warn!("node {:?} has stopped renewing its Lease, so its operators move", seat.node);
+        for lease in &cleanup.end {
+            if self.leases.write(lease).await.is_ok() {
+                tracing::warn!("node {:?} has stopped renewing its Lease, so its operators move", lease.node);
                 nodes.hurry.notify_one();
             }
         }
-        for seat in &chores.delete {
-            let _ = self.leases.delete(seat).await;
+        for lease in &cleanup.delete {
+            let _ = self.leases.delete(lease).await;
         }
         let quiet = hold.alone && named.iter().all(|node| node == nodes.name());
         let pause = if quiet { LOOK_EVERY } else { RENEW_EVERY };
-        Ok(chores.next.map_or(pause, |next| pause.min(next.saturating_sub(began))))
+        Ok(cleanup.next.map_or(pause, |next| pause.min(next.saturating_sub(began))))
     }
 
     /// The Leases, or none if this daemon has been given the rights of a single node only.
-    async fn list(&mut self) -> Result<Option<Vec<Seat>>, String> {
+    async fn list(&mut self) -> Result<Option<Vec<NodeLease>>, String> {
         let mut listed = self.leases.list().await;
         let forbidden = |listed: &kube::Result<_>| listed.as_ref().err().and_then(code) == Some(403);
         // An API server that is starting forbids everything, so see first that it has loaded this daemon's rights.
@@ -182,21 +178,21 @@ impl Rounds {
                 }
             }
         }
-        listed.map(Some).map_err(|error| cannot("read the nodes' Leases", &error))
+        listed.map(Some).map_err(|error| RequestError::to("read the nodes' Leases")(error).to_string())
     }
 
-    /// Returns whether the datastore has the seat.
+    /// Returns whether the datastore has the lease.
     async fn write(&mut self, hold: &Hold) -> Result<bool, String> {
         let written = match hold.write {
             Write::No => return Ok(true),
-            Write::Must => self.leases.write(&hold.seat).await,
-            Write::Try => match timeout(ROUND_LIMIT, self.leases.write(&hold.seat)).await {
+            Write::Must => self.leases.write(&hold.lease).await,
+            Write::Try => match timeout(ROUND_LIMIT, self.leases.write(&hold.lease)).await {
                 Ok(written) => written,
                 Err(_) => return Ok(false),
             },
         };
         let Err(error) = written else { return Ok(true) };
-        let complaint = cannot("write this node's Lease", &error);
+        let complaint = RequestError::to("write this node's Lease")(error).to_string();
         if hold.write == Write::Must {
             return Err(complaint);
         }
@@ -204,7 +200,7 @@ impl Rounds {
         Ok(false)
     }
 
-    async fn card(&mut self, selective: bool) -> Result<Card, String> {
+    async fn info(&mut self, selective: bool) -> Result<NodeInfo, String> {
         let (nodes, settings) = (self.nodes.clone(), &self.nodes.settings);
         if self.accompanied || selective || self.node.is_none() {
             match (address::read_node(&nodes.client, nodes.name()).await, &mut self.node) {
@@ -215,18 +211,18 @@ impl Rounds {
                 }
                 // Labels that were read stay, so that no hiccup moves operators.
                 (Ok(None), known) => drop(known.get_or_insert(None)),
-                (Err(error), None) => return Err(cannot("read this node's labels", &error)),
+                (Err(error), None) => return Err(RequestError::to("read this node's labels")(error).to_string()),
                 (Err(_), Some(_)) => {}
             }
         }
         let labels = address::labels(nodes.name(), self.node.as_ref().and_then(Option::as_ref));
         let (module_dirs, manages, visitor) = (settings.module_dirs.clone(), settings.manages, settings.visitor);
-        let door = self.door().await.inspect_err(|complaint| self.complaints.push(complaint.clone()));
-        Ok(Card { labels, module_dirs, manages, visitor, door: door.ok().flatten() })
+        let endpoint = self.endpoint().await.inspect_err(|complaint| self.complaints.push(complaint.clone()));
+        Ok(NodeInfo { labels, module_dirs, manages, visitor, endpoint: endpoint.ok().flatten() })
     }
 
     /// Listens for other nodes while there are any.
-    async fn door(&mut self) -> Result<Option<Door>, String> {
+    async fn endpoint(&mut self) -> Result<Option<Endpoint>, String> {
         if !self.accompanied || self.nodes.settings.visitor {
             self.listener = None;
             return Ok(None);
@@ -245,21 +241,25 @@ impl Rounds {
             Some(listener) => listener,
             none => none.insert(Listener::open(&self.nodes, wanted).await?),
         };
-        Ok(Some(Door { address: SocketAddr::new(address, listener.address.port()), certificate: listener.certificate }))
+        Ok(Some(Endpoint {
+            address: SocketAddr::new(address, listener.address.port()),
+            certificate: listener.certificate,
+        }))
     }
 
-    fn publish(&self, tenure: crate::Tenure, seats: Vec<Seat>, as_of: Duration) {
-        let (held, void): (Vec<_>, Vec<_>) = seats.into_iter().partition(|seat| seat.term.is_some());
+    fn publish(&self, tenure: crate::Tenure, leases: Vec<NodeLease>, as_of: Duration) {
+        let (held, void): (Vec<_>, Vec<_>) = leases.into_iter().partition(|lease| lease.term.is_some());
         let name = self.nodes.name();
-        let member = |seat: Seat| Member {
-            available: seat.node == name || (seat.duration >= LEASE && self.keeper.silence(&seat.node, now()) < LEASE),
-            name: seat.node,
-            term: seat.term.unwrap_or_default(),
-            card: seat.card,
+        let member = |lease: NodeLease| Member {
+            available: lease.node == name
+                || (lease.duration >= LEASE && self.lease_holder.silence(&lease.node, now()) < LEASE),
+            name: lease.node,
+            term: lease.term.unwrap_or_default(),
+            info: lease.info,
         };
         let members: Vec<_> = held.into_iter().map(member).collect();
-        let own = members.iter().position(|member| member.name == name).expect("its seat was put among them");
-        let view = View { tenure, members, own, departed: void.into_iter().map(|seat| seat.node).collect(), as_of };
+        let own = members.iter().position(|member| member.name == name).expect("its lease was put among them");
+        let view = View { tenure, members, own, departed: void.into_iter().map(|lease| lease.node).collect(), as_of };
         let names = |view: &View| view.peers().map(|peer| peer.name.clone()).collect::<Vec<_>>();
         let now_with = names(&view);
         let before = self.nodes.view.send_replace(Some(Arc::new(view)));
@@ -270,17 +270,18 @@ impl Rounds {
         }
     }
 
-    async fn say_farewell(&self, me: &Member) -> kube::Result<()> {
-        let own = |seat: &Seat| seat.node == me.name && seat.term.as_ref() == Some(&me.term) && seat.card == me.card;
-        let Some(seat) = self.leases.list().await?.into_iter().find(own) else { return Ok(()) };
+    async fn release_lease(&self, me: &Member) -> kube::Result<()> {
+        let own =
+            |lease: &NodeLease| lease.node == me.name && lease.term.as_ref() == Some(&me.term) && lease.info == me.info;
+        let Some(lease) = self.leases.list().await?.into_iter().find(own) else { return Ok(()) };
         let named = self.nodes.demands.lock().as_ref().is_none_or(|demands| demands.named.contains(&me.name));
-        match (me.card.visitor, named) {
+        match (me.info.visitor, named) {
             // A node may be back in a moment, and then it resumes.
-            (false, _) => self.leases.write(&Seat { duration: Duration::from_secs(1), ..seat }).await,
-            (true, false) => self.leases.delete(&seat).await,
+            (false, _) => self.leases.write(&NodeLease { duration: Duration::from_secs(1), ..lease }).await,
+            (true, false) => self.leases.delete(&lease).await,
             (true, true) => {
                 sleep(DRAIN).await;
-                self.leases.write(&Seat::void(&seat.node, seat.version)).await
+                self.leases.write(&NodeLease::void(&lease.node, lease.version)).await
             }
         }
     }

@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::root_cause;
+use hibernal_base::root_cause;
+use hibernal_tls::peer_digest;
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -14,7 +15,6 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::tls::shown;
 use crate::{Body, Member, Nodes};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
@@ -53,26 +53,27 @@ impl Nodes {
         peer: &Member,
         request: Request<Body>,
     ) -> Result<Response<Incoming>, PeerError> {
-        let door = peer.card.door.ok_or_else(|| peer.failed("it does not listen yet"))?;
-        let failed = |error: &dyn std::error::Error| peer.failed(format!("{}: {}", door.address, root_cause(error)));
+        let endpoint = peer.info.endpoint.ok_or_else(|| peer.failed("it does not listen yet"))?;
+        let failed =
+            |error: &dyn std::error::Error| peer.failed(format!("{}: {}", endpoint.address, root_cause(error)));
         let tls = self.identity().map_err(|error| failed(&error))?.client().map_err(|error| failed(&error))?;
         let connect = async {
-            let socket = TcpStream::connect(door.address).await?;
+            let socket = TcpStream::connect(endpoint.address).await?;
             socket.set_nodelay(true)?;
-            TlsConnector::from(Arc::new(tls)).connect(door.address.ip().into(), socket).await
+            TlsConnector::from(Arc::new(tls)).connect(endpoint.address.ip().into(), socket).await
         };
         let connected = timeout(CONNECT_LIMIT, Box::pin(connect)).await.map_err(|error| failed(&error))?;
         let stream = connected.map_err(|error| failed(&error))?;
-        if shown(stream.get_ref().1) != Some(door.certificate) {
+        if peer_digest(stream.get_ref().1) != Some(endpoint.certificate) {
             self.hurry.notify_one();
-            return Err(peer.failed(format!("the server at {} is not the one in its Lease", door.address)));
+            return Err(peer.failed(format!("the server at {} is not the one in its Lease", endpoint.address)));
         }
         let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await;
         let ((mut sender, connection), this) = (handshake.map_err(|error| failed(&error))?, self.clone());
         tokio::spawn(async move {
             tokio::select! {
                 _ = connection => {}
-                () = this.disowned(door.certificate) => {}
+                () = this.disowned(endpoint.certificate) => {}
             }
         });
         sender.send_request(request).await.map_err(|error| failed(&error))

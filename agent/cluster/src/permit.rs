@@ -3,17 +3,9 @@
 use std::time::Duration;
 
 /// The time since boot. It counts suspended time, which [`std::time::Instant`] does not, and no one can set it.
-#[cfg(target_os = "linux")]
 pub fn now() -> Duration {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
     Duration::new(time.tv_sec.unsigned_abs(), time.tv_nsec as u32)
-}
-
-/// The time since the first call. Only the CLI is built for other systems, and it is never a node.
-#[cfg(not(target_os = "linux"))]
-pub fn now() -> Duration {
-    static START: std::sync::LazyLock<std::time::Instant> = std::sync::LazyLock::new(std::time::Instant::now);
-    START.elapsed()
 }
 
 /// An unbroken time in which this node may run operators. One that has ended never resumes.

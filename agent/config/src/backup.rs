@@ -15,6 +15,7 @@ use std::io::{self, BufReader, Read, Write};
 use flate2::Compression;
 use flate2::bufread::MultiGzDecoder;
 use flate2::write::GzEncoder;
+use hibernal_base::name::is_path_segment;
 use serde::{Deserialize, Serialize};
 
 /// A backup's name on the boot partition.
@@ -120,13 +121,11 @@ fn describe(file: impl Read) -> io::Result<Description> {
 
 /// The device unpacks a backup as root, so no name may lead anywhere else.
 fn check_name(name: &str) -> io::Result<()> {
-    let plain = |part: &&str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
-    };
     let parts: Vec<_> = name.split('/').collect();
     match parts[..] {
-        [DATASTORE] | ["modules" | "code", _] | ["bundles", _, _] if parts.iter().all(plain) => Ok(()),
+        [DATASTORE] | ["modules" | "code", _] | ["bundles", _, _] if parts.iter().copied().all(is_path_segment) => {
+            Ok(())
+        }
         _ => Err(invalid(format!("{name:.100?} does not belong in a backup"))),
     }
 }

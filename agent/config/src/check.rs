@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use hibernal_base::name::is_made_of;
 use ipnet::IpNet;
 
 use crate::pki::pem_body;
@@ -74,8 +75,10 @@ impl Config {
 impl Network {
     fn check(&self) -> Checked {
         if let Some(name) = &self.interface {
-            let plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
-            require!(plain && (1..16).contains(&name.len()), "network.interface: {name:?} is not a name such as eth0");
+            require!(
+                name.len() < 16 && is_made_of(name, "-_."),
+                "network.interface: {name:?} is not a name such as eth0"
+            );
         }
         self.address.iter().try_for_each(|address| check_address("network.address", address))?;
         match (self.address, self.gateway) {
@@ -122,7 +125,7 @@ impl Seed {
         const ADVICE: &str = "make the file again with `hibernal configure`";
         require!(self.time < LATEST_TIME, "seed.time: {} is after the year 2100; {ADVICE}", self.time);
         for token in std::iter::once(&self.token).chain(&self.agent_token) {
-            let plain = token.bytes().all(|c| c.is_ascii_alphanumeric() || b":.".contains(&c)) && !token.ends_with(':');
+            let plain = is_made_of(token, ":.") && !token.ends_with(':');
             require!(plain && (16..=256).contains(&token.len()), "seed: a token is damaged; {ADVICE}");
         }
         for pem in self.daemon.iter().flat_map(|own| [&own.server_authority, &own.certificate, &own.key]) {
@@ -184,7 +187,7 @@ fn host_of(endpoint: &str) -> Option<&str> {
 fn is_web_url(url: &str) -> bool {
     let Some(rest) = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://")) else { return false };
     let host = rest.split(['/', '?']).next().and_then(|authority| authority.rsplit('@').next()).unwrap_or_default();
-    let plain = url.bytes().all(|c| c.is_ascii_alphanumeric() || b"-._~:/?@[]%&=+".contains(&c));
+    let plain = is_made_of(url, "-._~:/?@[]%&=+");
     plain && url.len() <= 2048 && (host_of(host).is_some() || host_of(&format!("{host}:1")).is_some())
 }
 
@@ -194,8 +197,7 @@ fn is_host(text: &str) -> bool {
 }
 
 fn is_label(text: &str) -> bool {
-    let plain = text.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
-    plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text
+    hibernal_base::name::is_label(&text.to_ascii_lowercase())
 }
 
 fn is_number(text: &str) -> bool {

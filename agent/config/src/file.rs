@@ -6,16 +6,13 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Config, FILE, FORMAT};
+use crate::{Config, Error, FILE, FORMAT};
 
 /// The largest file, in bytes.
 const SIZE: u64 = 256 << 10;
 const DEPTH: usize = 8;
 /// In characters. Every secret is longer, also with a piece missing.
 const SHORTEST_SECRET: usize = 24;
-
-/// Why there is no usable configuration. Its text is the whole cause.
-pub type Error = hibernal_bundle::Error;
 
 fn refuse(path: &Path, problem: String) -> Error {
     Error::BadFile { path: path.into(), problem: mask(&problem) }

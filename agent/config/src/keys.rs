@@ -8,7 +8,6 @@ use base64::prelude::BASE64_STANDARD;
 use hibernal_bundle::{Trust, read_text};
 
 use crate::Error;
-use crate::pki::random_bytes;
 use crate::scalar::Scalar;
 
 const BEGIN: &str = "-----BEGIN PUBLIC KEY-----";
@@ -86,4 +85,18 @@ impl fmt::Display for TrustedKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
+}
+
+/// A certificate and its private key.
+pub struct Identity {
+    /// The certificate, in PEM.
+    pub certificate: String,
+    /// The PKCS #8 key, in PEM.
+    pub key: String,
+}
+
+/// 32 bytes from the system's random numbers.
+pub(crate) fn random_bytes() -> Result<[u8; 32], Error> {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    random.map(ring::rand::Random::expose).map_err(|_| Error::Invalid("the system gave no random numbers".into()))
 }

@@ -21,10 +21,10 @@ mod pki;
 mod scalar;
 mod update;
 
-pub use file::{Error, find};
-pub use keys::{Key, TrustedKey};
+pub use file::find;
+pub use keys::{Identity, Key, TrustedKey};
 pub use model::{Config, Credential, DiskClass, Network, Peer, Role, Seed, WireGuard};
-pub use pki::{Authority, Identity};
+pub use pki::Authority;
 pub use scalar::parse_address;
 pub use update::UpdateCertificate;
 
@@ -44,3 +44,6 @@ pub const DAEMON_GROUP: &str = "hibernal:nodes";
 pub const AUTHORITIES: [&str; 5] = ["server-ca", "client-ca", "request-header-ca", "etcd/peer-ca", "etcd/server-ca"];
 /// The file in `server/tls` whose key signs ServiceAccount tokens.
 pub const SERVICE_KEY: &str = "service.key";
+
+/// Why there is no usable configuration. Its text is the whole cause.
+pub type Error = hibernal_bundle::Error;

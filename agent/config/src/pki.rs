@@ -7,27 +7,19 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hibernal_bundle::Digest;
+use hibernal_base::Digest;
 use rcgen::ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth};
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyCertSign};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair};
-use ring::rand::SystemRandom;
 use yasna::models::ObjectIdentifier;
 use yasna::{ASN1Result, BERReader, Tag};
 
+use crate::keys::{Identity, random_bytes};
 use crate::{AUTHORITIES, Credential, DAEMON_GROUP, Error, Role, SERVICE_KEY, Seed};
 
 /// Replacing an authority means visiting every device, so it outlasts them.
 const AUTHORITY_LIFE: Duration = Duration::from_secs(50 * 365 * 24 * 3600);
 const P256: [u64; 7] = [1, 2, 840, 10045, 3, 1, 7];
-
-/// A certificate and its private key.
-pub struct Identity {
-    /// The certificate, in PEM.
-    pub certificate: String,
-    /// The PKCS #8 key, in PEM.
-    pub key: String,
-}
 
 /// One of a seed's authorities.
 pub struct Authority(Issuer<'static, KeyPair>);
@@ -129,12 +121,6 @@ impl Seed {
 
 fn new_key() -> Result<KeyPair, Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)
-}
-
-/// 32 bytes from the system's random numbers.
-pub(crate) fn random_bytes() -> Result<[u8; 32], Error> {
-    let random = ring::rand::generate(&SystemRandom::new());
-    random.map(ring::rand::Random::expose).map_err(|_| invalid("the system gave no random numbers"))
 }
 
 /// A P-256 key in SEC 1 form: kube-apiserver finds no public key in a PKCS #8 file unless it is RSA.

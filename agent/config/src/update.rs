@@ -5,7 +5,8 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hibernal_bundle::{Digest, read_text};
+use hibernal_base::Digest;
+use hibernal_bundle::read_text;
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyCertSign};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair};
 

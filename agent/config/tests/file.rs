@@ -175,7 +175,7 @@ fn the_file_is_found_under_the_names_that_editors_give_it() {
 #[test]
 fn a_joining_device_gets_a_pinned_token_and_no_keys() {
     let first = seeded().seed.unwrap();
-    let pin = hibernal_bundle::Digest::of(first.tls["server-ca.crt"].as_bytes()).hex();
+    let pin = hibernal_base::Digest::of(first.tls["server-ca.crt"].as_bytes()).hex();
     let [agent, server] = [Role::Agent, Role::Server].map(|role| first.for_joining(role).unwrap());
     assert_eq!(agent.token, format!("K10{pin}::node:{}", first.agent_token.as_ref().unwrap()));
     assert_eq!(server.token, format!("K10{pin}::server:{}", first.token));

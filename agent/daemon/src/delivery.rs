@@ -1,81 +1,69 @@
-//! Starts what brings bundles and modules to the device.
+//! Starts what brings modules, bundles and OS updates to the device.
 
-use std::net::IpAddr;
-use std::num::NonZeroU64;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use hibernal_bundle::Trust;
-use hibernal_delivery::Settings;
-use ipnet::IpNet;
-use url::Url;
+use hibernal_installer::{Backups, Clients, Events, History, Installer, OsUpdates, follow_channel, watch_folder};
+use hibernal_modules::{Modules, Peers, Settings};
+use hibernal_privileged::Client as Privileged;
+use hibernal_runner::compiler::memory_cap;
+use hibernal_update::Updater;
 
-use crate::host::Setup;
+use crate::node::Node;
+use crate::options::Options;
+use crate::tasks::Tasks;
 
-/// The flags of bundle delivery.
-#[derive(clap::Args)]
-#[command(next_help_heading = "Delivery")]
-pub struct DeliveryArgs {
-    /// A public key whose bundles are installed, as a cluster administrator; repeat for more
-    #[arg(long, value_name = "PUBLIC_KEY_FILE")]
-    trust: Vec<PathBuf>,
-    /// A folder to watch for bundles, such as where USB sticks are mounted
-    #[arg(long, value_name = "DIR")]
-    sideload_dir: Option<PathBuf>,
-    /// The URL of a channel to poll for bundles
-    #[arg(long, value_name = "URL", value_parser = web_url)]
-    channel: Option<Url>,
-    /// The time between polls of the channel
-    #[arg(long, value_name = "DURATION", value_parser = crate::options::duration, default_value = "15m")]
-    channel_interval: Duration,
-    /// How long a bundle's operators have to become Ready before the previous version returns
-    #[arg(long, value_name = "DURATION", value_parser = crate::options::duration, default_value = "10m")]
-    install_timeout: Duration,
-    /// The most disk space for modules, compiled code and downloads
-    #[arg(long, value_name = "BYTES", value_parser = crate::options::bytes, default_value = "2Gi")]
-    store_quota: NonZeroU64,
-    /// Allow downloads and operators' egress rules to use these loopback, link-local or own addresses
-    #[arg(long, value_name = "CIDR", value_parser = network, value_delimiter = ',')]
-    pub allow_destination: Vec<IpNet>,
-    /// A certificate authority to trust for downloads, beside the system's; repeat for more
-    #[arg(long, value_name = "FILE.pem")]
-    download_ca: Vec<PathBuf>,
-    /// A registry to speak to without TLS; repeat for more
-    #[arg(long, value_name = "HOST[:PORT]")]
-    plain_http_registry: Vec<String>,
+/// The parts that others use.
+pub struct Delivery {
+    pub modules: Modules,
+    pub installer: Arc<Installer>,
+    pub os: Arc<OsUpdates>,
+    pub backups: Backups,
 }
 
-/// The running delivery tasks.
-pub type Delivery = Arc<hibernal_delivery::Delivery>;
-
-pub fn start(args: &DeliveryArgs, setup: &Setup) -> anyhow::Result<Delivery> {
+pub fn start(options: &Options, node: &Node, engine: &str, tasks: &mut Tasks) -> anyhow::Result<Delivery> {
+    let (args, Node { name, data_dir, client, .. }) = (&options.delivery, node);
     let trust = Trust::read(&args.trust).context("cannot use --trust")?;
     if trust.is_empty() && (args.sideload_dir.is_some() || args.channel.is_some()) {
         tracing::warn!("there is no --trust, so every bundle will be refused");
     }
     let settings = Settings {
-        data_dir: setup.data_dir.clone(),
-        node_name: setup.node_name.clone(),
-        trust,
-        engine_id: setup.runtime.engine_id().to_owned(),
-        sideload_dir: args.sideload_dir.clone(),
-        channel: args.channel.clone(),
-        channel_interval: args.channel_interval,
+        data_dir: data_dir.clone(),
+        trust: trust.clone(),
+        engine: engine.into(),
         allowed_destinations: args.allow_destination.clone(),
         certificate_authorities: args.download_ca.clone(),
         plain_http_registries: args.plain_http_registry.clone(),
         quota: args.store_quota.get(),
-        install_timeout: args.install_timeout,
     };
-    Ok(hibernal_delivery::Delivery::start(settings, setup.config.clone(), Some(setup.nodes.clone()))?)
-}
+    let (history, clients) = (History::new(data_dir, name), Clients::new(node.config.clone()));
+    let modules = Modules::open(settings, clients.daemon()?, Peers(Some(node.nodes.clone())), history.bundled())?;
+    let (events, backups) = (Events::new(clients.clone(), name), Backups::new(data_dir.clone(), modules.store.clone()));
+    let installer = Installer::start(history, modules.clone(), clients, events.clone(), args.install_timeout);
+    let os = Arc::new(OsUpdates::new(Privileged::of_this_node(), events.clone()));
 
-fn web_url(text: &str) -> Result<Url, &'static str> {
-    Url::parse(text).ok().filter(|url| matches!(url.scheme(), "https" | "http")).ok_or("write https://HOST/FOLDER")
-}
-
-fn network(text: &str) -> Result<IpNet, &'static str> {
-    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| "write one like 127.0.0.1/32")
+    tasks.spawn("the installer", installer.clone().run());
+    tasks.spawn("the module store's quota", modules.quota.clone().collect_regularly());
+    if let Some(folder) = args.sideload_dir.clone() {
+        tasks.spawn("sideloading", watch_folder(folder, data_dir.clone(), trust, installer.clone(), os.clone()));
+    }
+    if let Some(url) = args.channel.clone() {
+        let (interval, downloads) = (args.channel_interval, modules.downloads.clone());
+        tasks.spawn(
+            "the channel",
+            follow_channel(url, interval, downloads, installer.clone(), os.clone(), events.clone()),
+        );
+    }
+    if let Some(privileged) = Privileged::of_this_node() {
+        let (flag, node, store) = (options.compile_memory, name.clone(), modules.store.clone());
+        let settings = hibernal_update::Settings {
+            node,
+            store,
+            engine: engine.into(),
+            compile_memory: Box::new(move || memory_cap(flag)),
+        };
+        tasks.spawn("OS updates", Updater::new(settings, client.clone(), os.clone(), events, privileged).run());
+    }
+    Ok(Delivery { modules, installer, os, backups })
 }

@@ -1,38 +1,20 @@
 //! `hibernald` runs Kubernetes operators as WebAssembly, and swaps idle ones to disk.
 
-mod clock;
-mod compiler;
-mod console;
 mod controller;
 mod delivery;
-mod failure;
-mod governor;
-mod host;
-mod launch;
-mod lifecycle;
-mod log;
 mod manage;
-mod memory;
 mod metrics;
-mod network;
-mod nodes;
-mod operator;
+mod node;
 mod options;
 mod placement;
-mod programs;
-mod report;
-mod running;
 mod serve;
-mod source;
 mod systemd;
-mod traffic;
-mod trim;
-mod update;
+mod tasks;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-
+use hibernal_runner::compiler;
 use options::{Command, Invocation};
 
 #[global_allocator]

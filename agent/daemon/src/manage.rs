@@ -1,53 +1,30 @@
-//! Starts the API behind the CLI, and gives it the operators' state and logs.
+//! Gives the API behind the CLI the operators' state and logs.
 
-use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use anyhow::Context;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use hibernal_api::manage::InstanceStatus;
-use hibernal_manage::{Config, Instance, LogLine, Operators, Server};
+use hibernal_manage::{Instance, LogLine, Operators};
+use hibernal_runner::{Log, Operator, Runner};
 
-use crate::delivery::Delivery;
-use crate::host::Host;
-use crate::log::Log;
-use crate::operator::Operator;
+use crate::placement::Placements;
 
-/// The flags of the management API.
-#[derive(clap::Args)]
-pub struct ManageArgs {
-    /// Serve the API behind the hibernal CLI here, to the API server only; 0.0.0.0 follows the node's address
-    #[arg(long, value_name = "IP:PORT")]
-    pub manage_addr: Option<SocketAddr>,
-    /// How often that API checks its registration, the node's address and the API server's authority
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = crate::options::duration)]
-    manage_resync: Duration,
+pub struct Instances {
+    pub runner: Arc<Runner>,
+    pub placements: Arc<Placements>,
+    pub node: String,
 }
 
-impl ManageArgs {
-    pub fn is_on(&self) -> bool {
-        self.manage_addr.is_some()
-    }
-}
-
-pub async fn start(args: &ManageArgs, host: &Arc<Host>, delivery: &Delivery) -> anyhow::Result<Server> {
-    let config = Config { address: args.manage_addr, resync: args.manage_resync };
-    let (client, nodes) = (host.setup.client.clone(), host.setup.nodes.clone());
-    Server::start(config, client, host.clone(), delivery.clone(), nodes).await.context("cannot use --manage-addr")
-}
-
-impl Operators for Host {
+impl Operators for Instances {
     fn instances(&self, namespace: Option<&str>) -> Vec<Instance> {
-        let now = self.clock.now();
-        let wanted = |operator: &Arc<Operator>| namespace.is_none_or(|namespace| namespace == operator.namespace);
+        let wanted = |operator: &Arc<Operator>| namespace.is_none_or(|namespace| namespace == operator.id.namespace);
         let instance = |operator: Arc<Operator>| Instance {
-            namespace: operator.namespace.clone(),
-            name: operator.name.clone(),
-            status: InstanceStatus { node: self.setup.node_name.clone(), ..operator.snapshot(now) },
+            namespace: operator.id.namespace.clone(),
+            name: operator.id.name.clone(),
+            status: InstanceStatus { node: self.node.clone(), ..operator.snapshot() },
         };
-        self.operators.all().into_iter().filter(wanted).map(instance).collect()
+        self.runner.operators().into_iter().filter(wanted).map(instance).collect()
     }
 
     fn node_of(&self, namespace: &str, name: &str) -> Option<String> {
@@ -61,7 +38,7 @@ impl Operators for Host {
         tail: Option<usize>,
         follow: bool,
     ) -> Option<BoxStream<'static, LogLine>> {
-        let operator = self.operators.get(namespace, name)?;
+        let operator = self.runner.operator(&format!("{namespace}/{name}"))?;
         let grown = operator.log.subscribe();
         let (mut kept, next) = lines_from(&operator.log, 0);
         kept.drain(..kept.len().saturating_sub(tail.unwrap_or(usize::MAX)));

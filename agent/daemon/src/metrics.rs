@@ -4,28 +4,37 @@ use std::convert::Infallible;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Context;
+use hibernal_runner::{Operator, Phase, Runner};
+use hibernal_swap::Store;
 use http::{Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
-use prometheus_client::metrics::{counter::ConstCounter, gauge::ConstGauge};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use crate::host::Host;
-use crate::operator::{Operator, Phase};
+use crate::tasks::Tasks;
 
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9479);
 const MAX_CONNECTIONS: usize = 32;
 /// A connection carries one request, within this time.
 const CONNECTION_LIFE: Duration = Duration::from_secs(10);
 
-struct Figures(Arc<Host>);
+#[derive(Clone)]
+pub struct Figures {
+    pub runner: Arc<Runner>,
+    pub store: Store,
+    /// Whether the list of operators has been read.
+    pub synced: Arc<AtomicBool>,
+}
 
 impl fmt::Debug for Figures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -46,14 +55,14 @@ fn each<M: EncodeMetric>(
     let Some(first) = operators.first() else { return Ok(()) };
     let mut family = encoder.encode_descriptor(name, help, None, read(first).metric_type())?;
     operators.iter().try_for_each(|operator| {
-        let labels = [("namespace", operator.namespace.as_str()), ("name", operator.name.as_str())];
+        let labels = [("namespace", operator.id.namespace.as_str()), ("name", operator.id.name.as_str())];
         read(operator).encode(family.encode_family(&labels)?)
     })
 }
 
 impl Collector for Figures {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let (to, all) = (&mut encoder, &self.0.operators.all());
+        let (to, all) = (&mut encoder, &self.runner.operators());
         let gauge = |value: u64| ConstGauge::new(value as i64);
         each(to, all, ("hibernal_operator_resident", "Whether the operator is in memory."), |operator| {
             gauge((operator.phase() == Phase::Running).into())
@@ -68,7 +77,7 @@ impl Collector for Figures {
             ConstCounter::new(operator.counters.swap_failures.load(Relaxed))
         })?;
         each(to, all, ("hibernal_operator_restarts", "Ends that nobody asked for."), |operator| {
-            ConstCounter::new(u64::from(operator.report.lock().summary().1))
+            ConstCounter::new(u64::from(operator.restarts()))
         })?;
         each(to, all, ("hibernal_operator_cpu_seconds", "CPU time spent in the guest."), |operator| {
             ConstCounter::new(operator.counters.cpu_nanos.load(Relaxed) as f64 / 1e9)
@@ -80,7 +89,7 @@ impl Collector for Figures {
             ConstCounter::new(operator.counters.refused_connections.load(Relaxed))
         })?;
 
-        let store = self.0.store.stats();
+        let store = self.store.stats();
         let written = ConstCounter::new(store.written_bytes);
         single(to, "hibernal_swap_written_bytes", "What swapping has written to disk, sled included.", written)?;
         single(to, "hibernal_swap_stored_bytes", "Disk space that the swap store uses.", gauge(store.stored_bytes))?;
@@ -88,7 +97,7 @@ impl Collector for Figures {
         if let Some(left) = store.budget_left {
             single(to, "hibernal_flash_budget_left_bytes", "What is left of the daily write budget.", gauge(left))?;
         }
-        let resident = gauge(crate::memory::resident());
+        let resident = gauge(hibernal_runner::memory::resident());
         single(to, "process_resident_memory_bytes", "The resident size of the daemon.", resident)?;
         let class = gauge(1);
         let mut family =
@@ -97,15 +106,15 @@ impl Collector for Figures {
     }
 }
 
-fn respond(host: &Arc<Host>, path: &str) -> Response<String> {
+fn respond(figures: &Figures, path: &str) -> Response<String> {
     let (status, content_type, body) = match path {
         "/metrics" => {
             let (mut registry, mut text) = (Registry::default(), String::new());
-            registry.register_collector(Box::new(Figures(host.clone())));
+            registry.register_collector(Box::new(figures.clone()));
             prometheus_client::encoding::text::encode(&mut text, &registry).expect("a String takes any text");
             (StatusCode::OK, "application/openmetrics-text; version=1.0.0; charset=utf-8", text)
         }
-        "/readyz" if !host.synced.load(Relaxed) => {
+        "/readyz" if !figures.synced.load(Relaxed) => {
             (StatusCode::SERVICE_UNAVAILABLE, "text/plain", "waiting for the API server\n".into())
         }
         "/healthz" | "/readyz" => (StatusCode::OK, "text/plain", "ok\n".into()),
@@ -116,17 +125,17 @@ fn respond(host: &Arc<Host>, path: &str) -> Response<String> {
 }
 
 /// Only an address that was asked for must be free.
-pub async fn start(address: Option<SocketAddr>, host: Arc<Host>) -> anyhow::Result<()> {
+pub async fn start(address: Option<SocketAddr>, figures: Figures, tasks: &mut Tasks) -> anyhow::Result<()> {
     let wanted = address.unwrap_or(DEFAULT_ADDRESS);
     match TcpListener::bind(wanted).await.with_context(|| format!("cannot serve metrics on {wanted}")) {
-        Ok(listener) => drop(tokio::spawn(serve(listener, host))),
+        Ok(listener) => tasks.spawn("the metrics server", serve(listener, figures)),
         Err(error) if address.is_none() => tracing::warn!("{error:#}; choose another with --metrics-addr"),
         Err(error) => return Err(error),
     }
     Ok(())
 }
 
-async fn serve(listener: TcpListener, host: Arc<Host>) {
+async fn serve(listener: TcpListener, figures: Figures) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let place = places.clone().acquire_owned().await;
@@ -135,9 +144,9 @@ async fn serve(listener: TcpListener, host: Arc<Host>) {
             continue;
         };
         let _ = socket.set_nodelay(true);
-        let host = host.clone();
+        let figures = figures.clone();
         let service = hyper::service::service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(respond(&host, request.uri().path())))
+            std::future::ready(Ok::<_, Infallible>(respond(&figures, request.uri().path())))
         });
         tokio::spawn(async move {
             let connection = hyper::server::conn::http1::Builder::new()

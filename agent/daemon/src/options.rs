@@ -1,13 +1,15 @@
 //! The command line.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use hibernal_api::{Amount, Span};
+use hibernal_api::{Amount, Failure, Span};
 use hibernal_sandbox::Target;
+use ipnet::IpNet;
+use url::Url;
 
 /// Runs Kubernetes operators as WebAssembly, and swaps idle ones to disk.
 #[derive(Parser)]
@@ -24,7 +26,7 @@ pub struct Invocation {
 #[derive(Subcommand)]
 pub enum Command {
     /// Compile a module into an entry for the code cache
-    Compile(crate::compiler::Job),
+    Compile(hibernal_runner::compiler::Job),
     /// Print the id of the engine that compiled code must match
     EngineId {
         /// x86_64 or aarch64
@@ -35,10 +37,10 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Required {
-    /// The credentials of the daemon itself
+    /// The credentials of the daemon itself. They are read once
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: PathBuf,
-    /// Where modules, compiled code and swapped pages are kept
+    /// Where modules, compiled code and swapped pages are kept. One daemon can use it at a time
     #[arg(long, value_name = "DIR")]
     pub data_dir: PathBuf,
     /// This node's name, which no other node may have. It is the Node's, if there is one
@@ -54,7 +56,7 @@ pub struct Options {
     /// Precompiled code, named as in the code cache. It runs outside the sandbox, so only root may write there
     #[arg(long, value_name = "DIR")]
     pub code_dir: Option<PathBuf>,
-    /// Serves /metrics, /healthz and /readyz [default: 127.0.0.1:9479]
+    /// Serves /metrics, /healthz, and /readyz, which waits for the API server [default: 127.0.0.1:9479]
     #[arg(long, value_name = "IP:PORT")]
     pub metrics_addr: Option<SocketAddr>,
     /// The kind of disk behind the data directory
@@ -79,13 +81,85 @@ pub struct Options {
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
     #[command(flatten)]
-    pub delivery: crate::delivery::DeliveryArgs,
+    pub delivery: DeliveryArgs,
     #[command(flatten)]
-    pub manage: crate::manage::ManageArgs,
+    pub manage: ManageArgs,
     #[command(flatten)]
-    pub nodes: crate::nodes::NodesArgs,
+    pub nodes: NodesArgs,
     #[command(flatten)]
-    pub network: crate::network::NetworkArgs,
+    pub network: NetworkArgs,
+}
+
+/// The flags of bundle delivery.
+#[derive(Args)]
+#[command(next_help_heading = "Delivery")]
+pub struct DeliveryArgs {
+    /// A public key whose bundles are installed, as a cluster administrator; repeat for more
+    #[arg(long, value_name = "PUBLIC_KEY_FILE")]
+    pub trust: Vec<PathBuf>,
+    /// A folder to watch for bundles, such as where USB sticks are mounted
+    #[arg(long, value_name = "DIR")]
+    pub sideload_dir: Option<PathBuf>,
+    /// The URL of a channel to poll for bundles
+    #[arg(long, value_name = "URL", value_parser = web_url)]
+    pub channel: Option<Url>,
+    /// The time between polls of the channel, less up to a fifth at random
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "15m")]
+    pub channel_interval: Duration,
+    /// How long a bundle's operators have to become Ready before the previous version returns
+    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "10m")]
+    pub install_timeout: Duration,
+    /// The most disk space for modules, compiled code and downloads
+    #[arg(long, value_name = "BYTES", value_parser = bytes, default_value = "2Gi")]
+    pub store_quota: NonZeroU64,
+    /// Allow downloads and operators' egress rules to use these loopback, link-local or own addresses
+    #[arg(long, value_name = "CIDR", value_parser = network, value_delimiter = ',')]
+    pub allow_destination: Vec<IpNet>,
+    /// A certificate authority to trust for downloads, beside the system's; repeat for more
+    #[arg(long, value_name = "FILE.pem")]
+    pub download_ca: Vec<PathBuf>,
+    /// A registry to speak to without TLS; repeat for more
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub plain_http_registry: Vec<String>,
+}
+
+/// The flags of the management API.
+#[derive(Args)]
+pub struct ManageArgs {
+    /// Serve the API behind the hibernal CLI here, to the API server only; 0.0.0.0 follows the node's address
+    #[arg(long, value_name = "IP:PORT")]
+    pub manage_addr: Option<SocketAddr>,
+    /// How often that API checks its registration, the node's address and the API server's authority
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    pub manage_resync: Duration,
+}
+
+/// The flags for several nodes.
+#[derive(Args)]
+#[command(next_help_heading = "Several nodes")]
+pub struct NodesArgs {
+    /// Listen here for other nodes, while there are any; 0.0.0.0 follows the node's address [default: any port,
+    /// on the Node's InternalIP or the address that faces the API server]
+    #[arg(long, value_name = "IP:PORT")]
+    pub peer_addr: Option<SocketAddr>,
+    /// Run only the operators whose nodeSelector names this node, and take no other part in the cluster
+    #[arg(long, conflicts_with_all = ["peer_addr", "manage_addr"])]
+    pub visitor: bool,
+}
+
+/// The flags of operators' exposed ports.
+#[derive(Args)]
+#[command(next_help_heading = "Operators' ports")]
+pub struct NetworkArgs {
+    /// The address at which operators' ports are opened [default: that of --manage-addr, or else the node's]
+    #[arg(long, value_name = "IP")]
+    pub listen_addr: Option<IpAddr>,
+    /// How often their Services, the node's address and their certificates' age are checked
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    pub listen_resync: Duration,
+    /// How long their certificates last. Each is replaced halfway
+    #[arg(long, value_name = "DURATION", default_value = "8760h", value_parser = duration)]
+    pub listen_certificate_life: Duration,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -97,18 +171,44 @@ pub enum DiskClass {
 }
 
 /// Reads a size as Kubernetes writes it.
-pub fn bytes(text: &str) -> Result<NonZeroU64, String> {
+fn bytes(text: &str) -> Result<NonZeroU64, String> {
     let value = Amount::from(text).value().map_err(|error| error.to_string())?;
     NonZeroU64::new(value as u64).ok_or_else(|| format!("{text:?} is less than one byte; did you mean Mi?"))
 }
 
 /// Reads a period of at least a second.
-pub fn duration(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration, String> {
     let duration = Span(text.into()).value().map_err(|error| error.to_string())?;
     if duration < Duration::from_secs(1) { Err("the least is 1s".into()) } else { Ok(duration) }
 }
 
 fn node_name(text: &str) -> Result<String, String> {
-    crate::launch::check_name("the node name", &text.to_ascii_lowercase()).map_err(|failure| failure.message)?;
+    Failure::check_name("the node name", &text.to_ascii_lowercase()).map_err(|failure| failure.message)?;
     Ok(text.into())
+}
+
+fn web_url(text: &str) -> Result<Url, &'static str> {
+    Url::parse(text).ok().filter(|url| matches!(url.scheme(), "https" | "http")).ok_or("write https://HOST/FOLDER")
+}
+
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| "write one like 127.0.0.1/32")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+    use hibernal_api::{Device, WasmOperator};
+    use hibernal_hw_tests::reference;
+    use kube::CustomResourceExt;
+
+    use super::*;
+
+    #[test]
+    fn the_reference_is_current() {
+        reference::check("`hibernald`", &reference::commands(Invocation::command()));
+        for (kind, definition) in [("`WasmOperator`", WasmOperator::crd()), ("`Device`", Device::crd())] {
+            reference::check(kind, &reference::fields(&serde_json::json!(definition)));
+        }
+    }
 }

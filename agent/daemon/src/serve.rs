@@ -8,32 +8,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use hibernal_base::layout;
 use hibernal_gateway::Upstream;
+use hibernal_ingress::Ingress;
+use hibernal_manage::Server;
+use hibernal_privileged::Client as Privileged;
+use hibernal_runner::{Runner, Setup, console, memory, trim};
 use hibernal_sandbox::Runtime;
 use hibernal_swap::Store;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Semaphore;
 
-use crate::clock::Clock;
-use crate::compiler::Compiler;
-use crate::governor::{self, Governor};
-use crate::host::{Host, Setup};
-use crate::network::Networks;
+use crate::controller::Controller;
+use crate::delivery::{self, Delivery};
+use crate::manage::Instances;
+use crate::metrics::{self, Figures};
+use crate::node::{Membership, Node};
 use crate::options::{DiskClass, Options, Required};
-use crate::programs::{self, Programs};
-use crate::report::Reports;
-use crate::source::Sources;
-use crate::trim::{self, Trimmer};
-use crate::{console, controller, delivery, manage, memory, metrics, nodes, placement, systemd};
+use crate::placement::standby;
+use crate::systemd;
+use crate::tasks::Tasks;
 
-const CONCURRENT_LOOKUPS: usize = 4;
-const CONCURRENT_SAVES: usize = 4;
 const BLOCKING_THREADS: usize = 12;
 /// How long a clean stop may take.
-const FAREWELL: Duration = Duration::from_secs(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn run(required: Required, options: Options) -> anyhow::Result<()> {
     trim::configure_heap();
@@ -52,7 +51,7 @@ pub fn run(required: Required, options: Options) -> anyhow::Result<()> {
     let (control, guests) = (pool("control", cores.min(2))?, pool("guest", cores)?);
     let outcome = control.block_on(serve(required, options, guests.handle().clone()));
     console::flush();
-    // Guests need no farewell, and freeing them one by one would only delay the exit.
+    // Guests need no notice, and freeing them one by one would only delay the exit.
     std::mem::forget((control, guests));
     outcome
 }
@@ -71,23 +70,6 @@ fn lock(data_dir: &Path) -> anyhow::Result<File> {
     bail!("another hibernald is using {data_dir:?}; stop it, or choose another --data-dir")
 }
 
-async fn set_up(Required { kubeconfig, data_dir, node_name }: Required, options: &Options) -> anyhow::Result<Setup> {
-    let unusable = || format!("cannot use the kubeconfig {kubeconfig:?}");
-    let file = Kubeconfig::read_from(&kubeconfig).with_context(unusable)?;
-    let config =
-        kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.with_context(unusable)?;
-    let client = kube::Client::try_from(config.clone()).with_context(unusable)?;
-
-    let data_dir = std::path::absolute(data_dir)?;
-    let code = data_dir.join("code");
-    // On a full disk this fails, and the first compilation tries again and reports it.
-    let _ = std::fs::create_dir_all(&code);
-    programs::remove_partial_entries(&code);
-    let runtime = Runtime::new(code).context("cannot start the sandbox")?;
-    let nodes = nodes::start(options, &node_name, data_dir.clone(), &config, client.clone());
-    Ok(Setup { node_name, data_dir, config, client, runtime, nodes })
-}
-
 fn open_store(data_dir: &Path, options: &Options) -> anyhow::Result<Store> {
     let mut config = hibernal_swap::Config::new(data_dir.join("swap"));
     config.disk_class = match options.disk_class {
@@ -104,57 +86,76 @@ fn open_store(data_dir: &Path, options: &Options) -> anyhow::Result<Store> {
 
 async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let setup = set_up(required, &options).await?;
-    let delivery = delivery::start(&options.delivery, &setup)?;
-    let store = open_store(&setup.data_dir, &options)?;
+    let (node, mut tasks) = (Node::new(required, &options).await?, Tasks::default());
+    let (client, nodes, code) = (node.client.clone(), node.nodes.clone(), node.data_dir.join(layout::CODE));
+    // On a full disk this fails, and the first compilation tries again and reports it.
+    let _ = std::fs::create_dir_all(&code);
+    let sandbox = Runtime::new(code).context("cannot start the sandbox")?;
+    tasks.spawn("the membership", hibernal_cluster::keep_membership(nodes.clone()));
+    let Delivery { modules, installer, os, backups } =
+        delivery::start(&options, &node, sandbox.engine_id(), &mut tasks)?;
+    let store = open_store(&node.data_dir, &options)?;
     if memory::is_cramped() && store.stats().class != hibernal_swap::DiskClass::Hdd {
         trim::cache_own_code_finely();
     }
-    let clock = Clock::start();
-    let compiler = Compiler::new(options.compile_memory);
-    let host = Arc::new(Host {
-        upstream: Upstream::new(&setup.config, setup.client.clone())?.fenced(nodes::Fence(setup.nodes.clone())),
-        sources: Sources::new(&options.module_dir, delivery.clone())?,
-        programs: Programs::new(setup.runtime.clone(), compiler, store.clone(), options.code_dir.clone()),
-        store,
-        governor: Governor::new(clock, options.memory_budget.map(NonZeroU64::get)),
-        networks: Networks::new(&options),
-        operators: Default::default(),
-        placements: Default::default(),
-        reports: Reports::start(setup.client.clone()),
-        trimmer: Trimmer::default(),
-        control: Handle::current(),
-        guests,
-        lookups: Semaphore::new(CONCURRENT_LOOKUPS),
-        saves: Semaphore::new(CONCURRENT_SAVES),
-        synced: false.into(),
-        clock,
-        setup,
-    });
-    metrics::start(options.metrics_addr, host.clone()).await?;
-    let manage = manage::start(&options.manage, &host, &delivery).await?;
-    tracing::info!("hibernald {} started, swapping to {}", env!("CARGO_PKG_VERSION"), host.store.stats().class);
-    crate::update::start(&host.setup, options.compile_memory, &delivery);
-    tokio::spawn(trim::run(host.clone()));
-    tokio::spawn(placement::standby::run(host.clone()));
-    tokio::spawn(systemd::run(host.guests.clone()));
 
-    // Neither task returns. If one panics, the daemon must not go on looking healthy.
+    let (runner, reports) = Runner::new(Setup {
+        upstream: Upstream::new(&node.config, client.clone())?.fenced(Membership(nodes.clone())),
+        ingress: ingress(&node, &options),
+        node_name: node.name.clone(),
+        config: node.config.clone(),
+        client: client.clone(),
+        sandbox,
+        store: store.clone(),
+        modules: modules.clone(),
+        before_lookup: {
+            let installer = installer.clone();
+            Box::new(move || Box::pin(installer.clone().unmixed()))
+        },
+        guests: guests.clone(),
+        module_dirs: options.module_dir.iter().map(std::path::absolute).collect::<Result<_, _>>()?,
+        code_dir: options.code_dir,
+        compile_memory: options.compile_memory,
+        memory_budget: options.memory_budget.map(NonZeroU64::get),
+        allow_destination: options.delivery.allow_destination.into(),
+    });
+    let controller = Controller::new(&node, runner.clone());
+    let figures = Figures { runner: runner.clone(), store: store.clone(), synced: controller.synced.clone() };
+    metrics::start(options.metrics_addr, figures, &mut tasks).await?;
+    let placements = controller.placements.clone();
+    let operators = Arc::new(Instances { runner: runner.clone(), placements: placements.clone(), node: node.name });
+    let managed =
+        hibernal_manage::Node { operators, modules, installer, os, backups, privileged: Privileged::of_this_node() };
+    let config = hibernal_manage::Config { address: options.manage.manage_addr, resync: options.manage.manage_resync };
+    let manage = Server::start(config, client, nodes.clone(), managed).await.context("cannot use --manage-addr")?;
+    tracing::info!("hibernald {} started, swapping to {}", env!("CARGO_PKG_VERSION"), store.stats().class);
+
+    tasks.spawn("the status writer", reports);
+    tasks.spawn("the memory governor", runner.clone().govern_memory());
+    tasks.spawn("the heap trimmer", runner.clone().trim_memory());
+    tasks.spawn("the standby compiler", standby::run(placements, nodes.clone(), runner.clone()));
+    tasks.spawn("the controller", controller.run());
+    tasks.spawn("the watchdog", systemd::run(guests));
     tokio::select! {
-        ended = tokio::spawn(controller::run(host.clone())) => ended.context("the controller failed")?,
-        ended = tokio::spawn(governor::run(host.clone())) => ended.context("the memory governor failed")?,
+        failure = tasks.failure() => return Err(failure),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
+
     systemd::stopping();
-    let nodes = host.setup.nodes.clone();
-    let keep_learning = tokio::task::spawn_blocking(move || {
-        for operator in host.operators.all() {
-            operator.running().map(|guest| host.store.remember(operator.key(), &guest.learned()));
-        }
-        host.store.flush();
-    });
-    let _ = tokio::time::timeout(FAREWELL, async { tokio::join!(keep_learning, nodes.leave(), manage.stop()) }).await;
+    let learning = tokio::task::spawn_blocking(move || runner.save_learning());
+    let _ = tokio::time::timeout(STOP_TIMEOUT, async { tokio::join!(learning, nodes.leave(), manage.stop()) }).await;
     tracing::info!("stopped");
     Ok(())
+}
+
+fn ingress(node: &Node, Options { network, manage, .. }: &Options) -> Arc<Ingress> {
+    let address = network.listen_addr.or(manage.manage_addr.map(|address| address.ip()));
+    Ingress::new(hibernal_ingress::Settings {
+        client: node.client.clone(),
+        node: node.name.clone(),
+        address: address.filter(|address| !address.is_unspecified()),
+        resync: network.listen_resync,
+        certificate_life: network.listen_certificate_life,
+    })
 }

@@ -28,7 +28,7 @@ pub fn run(root: &Root) -> Result<()> {
 fn visit_boot_partition(root: &Root) -> Result<()> {
     let (device, boot) = (root.path("dev/hibernal/boot"), root.path("run/hibernal/boot"));
     make_folder(&boot)?;
-    // FAT has no journal. The checker also fails when it has mended something, and mounting tells the rest.
+    // FAT has no journal. The checker also fails when it has repaired something, and mounting tells the rest.
     if let Err(error) = tool::run(Command::new("fsck.vfat").args(["-a", "-w"]).arg(&device)) {
         eprintln!("the boot partition was not clean: {error:#}");
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use hibernal_bundle::persist;
+use hibernal_base::file::persist;
 use hibernal_config::Role;
 
 use crate::root::{make_folder, remove};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use hibernal_bundle::write_atomically;
+use hibernal_base::file::write_atomically;
 use rustix::fs::{major, minor};
 
 use crate::{Root, tool};

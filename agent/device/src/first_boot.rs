@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use hibernal_bundle::{persist, write_atomically};
+use hibernal_base::file::{persist, write_atomically};
 use hibernal_config::{BUNDLES_DIR, Config, ERROR_FILE, FILE, Seed, backup, find};
 
 use crate::root::{CONFIG, DAEMON_USER, SIDELOAD, TLS, files_in, make_folder, remove};

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 use hibernal_device::{
-    Root, access, certificates, configure, console, datastore, disk, errand, first_boot, os, reset, stick,
+    Root, access, certificates, configure, console, datastore, disk, first_boot, os, privileged, reset, stick,
 };
 
 /// The steps of a Hibernal appliance. Its systemd units run them.
@@ -45,7 +45,8 @@ enum Step {
     /// Issue the certificates of the test image's kube-apiserver
     CertifyApiserver,
     /// Do the one step that hibernald asks for on standard input
-    Errand,
+    #[command(name = "errand")]
+    Privileged,
     /// Find out what became of an OS update, and restore the datastore if Kubernetes has gone back
     StartOs,
     /// Mark the slot on trial good once it is healthy, or else restart into the other
@@ -76,7 +77,7 @@ fn run(step: Step, root: &Root) -> anyhow::Result<bool> {
         Step::FinishReset => reset::finish(root)?,
         Step::BackUpDatastore => datastore::back_up(root)?,
         Step::CertifyApiserver => certificates::certify_apiserver(root, SystemTime::now())?,
-        Step::Errand => errand::run(root)?,
+        Step::Privileged => privileged::run(root)?,
         Step::StartOs => os::start(root)?,
         Step::JudgeOs { patience } => os::judge(root, Duration::from_secs(patience.into()))?,
         Step::Status => print!("{}", console::Status::gather(root)),

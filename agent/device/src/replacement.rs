@@ -6,9 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use hibernal_bundle::os::Version;
 use hibernal_config::backup::{self, DATASTORE, Description};
 use hibernal_config::{Config, Role};
-use hibernal_errand::os::Version;
 
 use crate::root::{DAEMON_USER, make_folder};
 use crate::{Root, datastore, os};
@@ -60,7 +60,7 @@ mod tests {
     use std::process::Command;
     use std::time::SystemTime;
 
-    use hibernal_errand::os::RELEASE_FILE;
+    use hibernal_bundle::os::RELEASE_FILE;
 
     use super::*;
     use crate::root::{CONFIG, files_in, scratch};

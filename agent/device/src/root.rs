@@ -2,11 +2,12 @@
 
 use std::fs::{self, Permissions};
 use std::io;
+use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use hibernal_bundle::write_atomically;
+use hibernal_base::file::write_atomically;
 use hibernal_config::Config;
 
 /// The configuration that the device adopted. Its presence is what makes a device configured.
@@ -52,14 +53,11 @@ impl Root {
     /// Writes a file that everybody can read from the moment that it exists.
     pub(crate) fn write_public(&self, relative: &str, text: &str) -> Result<()> {
         let path = self.path(relative);
-        let partial = path.with_file_name(format!(".{}", std::process::id()));
         make_folder(path.parent().expect("a file is in a folder"))?;
-        let write = || {
-            fs::write(&partial, text)?;
-            fs::set_permissions(&partial, Permissions::from_mode(0o644))?;
-            fs::rename(&partial, &path)
+        let fill = |file: &mut fs::File| {
+            file.write_all(text.as_bytes()).and(file.set_permissions(Permissions::from_mode(0o644)))
         };
-        write().with_context(|| format!("cannot write /{relative}"))
+        Ok(hibernal_base::file::replace(&path, ".tmp", fill)?)
     }
 
     /// Writes a file that only the user `name` can read.

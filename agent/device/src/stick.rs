@@ -36,7 +36,7 @@ fn topic(name: &str) -> String {
 }
 
 fn mount_point(root: &Root, name: &str) -> Result<PathBuf> {
-    let plain = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    let plain = hibernal_base::name::is_made_of(name, "");
     ensure!(plain, "{name:?} is not the name of a block device, such as sdb1");
     Ok(root.path(SIDELOAD).join(name))
 }

@@ -20,10 +20,8 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::{guest::Guest, status::Status};
+use crate::{MAX_HEAD_BYTES, guest::Guest, status::Status};
 
-/// The most that a request line and its headers may take together.
-pub const MAX_HEAD_BYTES: usize = 64 << 10;
 /// The number of headers that hyper accepts unless told otherwise.
 const MAX_HEADERS: usize = 100;
 
@@ -45,7 +43,7 @@ pub(crate) async fn receive<F: Future>(
         .max_buf_size(MAX_HEAD_BYTES)
         .max_header_size(MAX_HEAD_BYTES)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(Loan { guest, slot: &slot }), Catcher(&slot));
+        .serve_connection(TokioIo::new(Borrowed { guest, slot: &slot }), Forwarder(&slot));
 
     let request = poll_fn(|cx| match connection.poll_without_shutdown(cx) {
         Poll::Ready(ending) => Poll::Ready(Err(rejection(ending))),
@@ -83,9 +81,9 @@ struct Slot {
 }
 
 /// A service that passes the request on and never answers.
-struct Catcher<'a>(&'a Slot);
+struct Forwarder<'a>(&'a Slot);
 
-impl Service<Request<Incoming>> for Catcher<'_> {
+impl Service<Request<Incoming>> for Forwarder<'_> {
     type Response = Response<Empty<Bytes>>;
     type Error = Infallible;
     type Future = Pending<Result<Self::Response, Infallible>>;
@@ -98,18 +96,18 @@ impl Service<Request<Incoming>> for Catcher<'_> {
 }
 
 /// The connection as hyper sees it. Its `100 Continue` gets through; its bodiless answer to a bad head does not.
-struct Loan<'a> {
+struct Borrowed<'a> {
     guest: &'a mut Guest,
     slot: &'a Slot,
 }
 
-impl AsyncRead for Loan<'_> {
+impl AsyncRead for Borrowed<'_> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.guest.poll_read(cx, buffer)
     }
 }
 
-impl AsyncWrite for Loan<'_> {
+impl AsyncWrite for Borrowed<'_> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         if self.slot.was_filled.load(Relaxed) {
             Pin::new(&mut self.guest.io).poll_write(cx, data)

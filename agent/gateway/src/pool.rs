@@ -14,7 +14,7 @@ use http::Request;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Timing, fence::Pass, upstream::Endpoint};
+use crate::{Timing, endpoint::Endpoint, fence::Pass};
 
 /// The most that the host buffers, in each direction, for a request whose reader has stopped.
 const STREAM_WINDOW: u32 = 64 << 10;

@@ -11,8 +11,10 @@ use hyper::body::Incoming;
 
 use crate::{
     Activity,
-    guest::{Guest, Manner, Reply},
+    election::Elections,
+    guest::Guest,
     intake::{self, Rejection},
+    reply::{Reply, ReplyMode, relay},
     request::Head,
     session::{Answer, Session},
     status::Status,
@@ -27,10 +29,10 @@ enum Task {
     Watch(Query),
 }
 
-pub(crate) async fn connection(session: Arc<Session>, mut guest: Guest) {
+pub(crate) async fn connection(session: Arc<Session>, elections: Arc<Elections>, mut guest: Guest) {
     while guest.has_request().await {
-        let Some((manner, work)) = Box::pin(receive(&session, &mut guest)).await else { return };
-        let reply = Reply::new(&mut guest, &session, manner);
+        let Some((mode, work)) = Box::pin(receive(&session, &elections, &mut guest)).await else { return };
+        let reply = Reply::new(&mut guest, &session, mode);
         let answering = match *work {
             Task::Relay(answer, activity) => relay(reply, answer, activity).boxed(),
             Task::Reply(response, activity) => send_whole(reply, response, activity).boxed(),
@@ -40,37 +42,44 @@ pub(crate) async fn connection(session: Arc<Session>, mut guest: Guest) {
             // An answer that was cut short can be reported only by cutting the connection too.
             return;
         }
-        if !manner.keep_alive {
+        if !mode.keep_alive {
             return guest.close().await;
         }
     }
 }
 
-async fn receive(session: &Session, guest: &mut Guest) -> Option<(Manner, Box<Task>)> {
-    let (manner, task) = match intake::receive(guest, |request| handle(session, request)).await {
+async fn receive(session: &Session, elections: &Elections, guest: &mut Guest) -> Option<(ReplyMode, Box<Task>)> {
+    let (mode, task) = match intake::receive(guest, |request| handle(session, elections, request)).await {
         Ok(handled) => handled,
-        Err(Rejection::Malformed(status)) => (Manner::default(), Task::Relay(Err(status), Activity::Work)),
+        Err(Rejection::Malformed(status)) => (ReplyMode::default(), Task::Relay(Err(status), Activity::Work)),
         Err(Rejection::Gone) => return None,
     };
-    Some((manner, Box::new(task)))
+    Some((mode, Box::new(task)))
 }
 
-async fn handle(session: &Session, request: Request<Incoming>) -> (Manner, Task) {
+async fn handle(session: &Session, elections: &Elections, request: Request<Incoming>) -> (ReplyMode, Task) {
     let (parts, body) = request.into_parts();
-    let (mut manner, head, mut body) = (Manner::of(&parts), Head::new(&parts, session.identity()), Upload::new(body));
+    let (mut mode, head, mut body) = (ReplyMode::of(&parts), Head::new(&parts, session.identity()), Upload::new(body));
     drop(parts);
-    let task = route(session, head, &mut body).await.unwrap_or_else(|status| Task::Relay(Err(status), Activity::Work));
+    let task = route(session, elections, head, &mut body)
+        .await
+        .unwrap_or_else(|status| Task::Relay(Err(status), Activity::Work));
     // After an unread body there is no telling where the next request starts.
-    manner.keep_alive &= body.is_read();
-    (manner, task)
+    mode.keep_alive &= body.is_read();
+    (mode, task)
 }
 
-async fn route(session: &Session, head: Result<Head, Status>, body: &mut Upload) -> Result<Task, Status> {
+async fn route(
+    session: &Session,
+    elections: &Elections,
+    head: Result<Head, Status>,
+    body: &mut Upload,
+) -> Result<Task, Status> {
     let head = head?;
     let query = Query::of(&head)?;
     let activity = match &query {
         Some(query) => query.activity(),
-        None if head.is_election => session.elections.activity(&head),
+        None if head.is_election => elections.activity(&head),
         None => head.activity(),
     };
     if activity != Activity::Upkeep {
@@ -80,11 +89,11 @@ async fn route(session: &Session, head: Result<Head, Status>, body: &mut Upload)
     body.read_start().await?;
     Ok(match query {
         Some(query) => Task::Watch(query),
-        None if head.is_election => match Box::pin(session.elections.relay(session, &head, body)).await {
+        None if head.is_election => match Box::pin(elections.relay(session, &head, body)).await {
             Ok(response) => Task::Reply(response, activity),
             Err(status) => Task::Relay(Err(status), activity),
         },
-        None if !head.is_read_only() && session.elections.has_lapsed() => {
+        None if !head.is_read_only() && elections.has_lapsed() => {
             return Err(Status::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the leader's Lease could not be renewed in time",
@@ -98,36 +107,4 @@ async fn send_whole(mut reply: Reply<'_>, response: Response<Bytes>, activity: A
     reply.queue_head(response.status(), response.headers())?;
     reply.queue(response.body(), activity).await?;
     reply.finish(activity).await
-}
-
-/// Passes an answer on as it arrives, and no faster than the guest reads.
-pub(crate) async fn relay(mut reply: Reply<'_>, answer: Answer, activity: Activity) -> io::Result<()> {
-    let mut body = match answer {
-        Ok(response) => {
-            reply.queue_head(response.status(), response.headers())?;
-            response.into_body()
-        }
-        Err(status) => return reply.refuse(status, activity).await,
-    };
-    loop {
-        let next = match body.next().now_or_never() {
-            Some(next) => next,
-            None => {
-                reply.flush(activity).await?;
-                tokio::select! {
-                    biased;
-                    next = body.next() => next,
-                    error = reply.abandoned() => return Err(error),
-                }
-            }
-        };
-        match next {
-            Ok(Some(data)) => reply.queue(&data, activity).await?,
-            Ok(None) => return reply.finish(activity).await,
-            Err(error) => {
-                reply.flush(activity).await?;
-                return Err(io::Error::other(error));
-            }
-        }
-    }
 }

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
-    Activity, Error, Identity, Timing, Upstream, election::Elections, fence::Pass, pool::Download, request::Head,
-    status::Status, token::Tokens, turns::Turns, upload::Upload,
+    Activity, Error, Identity, Timing, Upstream, fence::Pass, pool::Download, request::Head, status::Status,
+    token::Tokens, turns::Turns, upload::Upload,
 };
 
 /// How often a request is repeated on another connection before the guest is told.
@@ -39,7 +39,6 @@ pub(crate) struct Session {
     holds_timeouts: AtomicBool,
     /// The latest traffic that was not upkeep.
     noted: Mutex<String>,
-    pub(crate) elections: Elections,
 }
 
 enum Failure {
@@ -64,7 +63,6 @@ impl Session {
             awake_since: watch::Sender::new(Some(tokio::time::Instant::now())),
             holds_timeouts: AtomicBool::new(false),
             noted: Mutex::default(),
-            elections: Elections::default(),
         })
     }
 
@@ -88,9 +86,6 @@ impl Session {
 
     pub(crate) fn set_asleep(&self, asleep: bool) {
         self.awake_since.send_replace((!asleep).then(tokio::time::Instant::now));
-        if asleep {
-            self.elections.forget_abandoned();
-        }
     }
 
     pub(crate) fn awake_since(&self) -> Option<tokio::time::Instant> {

@@ -21,30 +21,12 @@ impl Status {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    pub(crate) fn reason(&self) -> &'static str {
-        match self.code.as_u16() {
-            400 => "BadRequest",
-            401 => "Unauthorized",
-            403 => "Forbidden",
-            405 => "MethodNotAllowed",
-            410 => "Expired",
-            413 | 431 => "RequestEntityTooLarge",
-            429 => "TooManyRequests",
-            503 => "ServiceUnavailable",
-            _ => "InternalError",
-        }
+    pub(crate) fn reason(&self) -> String {
+        hibernal_api::status(self.code, "").reason.unwrap_or_default()
     }
 
     pub(crate) fn to_json(&self) -> Value {
-        json!({
-            "kind": "Status",
-            "apiVersion": "v1",
-            "metadata": {},
-            "status": "Failure",
-            "message": self.message,
-            "reason": self.reason(),
-            "code": self.code.as_u16(),
-        })
+        json!(hibernal_api::status(self.code, &self.message))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hibernal_api::root_cause;
+use hibernal_base::{name::is_path_segment, root_cause};
 use http::HeaderValue;
 use k8s_openapi::api::{
     authentication::v1::{TokenRequest, TokenRequestSpec},
@@ -36,7 +36,8 @@ struct Attempt {
 
 impl Tokens {
     pub(crate) async fn open(upstream: &Upstream, identity: Identity) -> Result<Self, Error> {
-        if !is_object_name(&identity.namespace) || !is_object_name(&identity.service_account) {
+        // The names become part of a URL that the host requests with its own rights.
+        if !is_path_segment(&identity.namespace) || !is_path_segment(&identity.service_account) {
             return Err(Error::MissingServiceAccount(identity));
         }
         let first = Box::pin(Attempt::make(upstream, &identity)).await;
@@ -115,10 +116,4 @@ async fn request(upstream: &Upstream, identity: &Identity) -> Result<(HeaderValu
         HeaderValue::from_str(&format!("Bearer {token}")).map_err(|_| refused("its answer is not a token"))?;
     authorization.set_sensitive(true);
     Ok((authorization, Duration::from_secs(seconds.unsigned_abs())))
-}
-
-/// The names become part of a URL that the host requests with its own rights.
-fn is_object_name(name: &str) -> bool {
-    name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
 }

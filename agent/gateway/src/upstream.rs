@@ -1,51 +1,20 @@
-//! Where the API server is, and how to open a connection to it that proves nothing about the host.
+//! The connections to the API server that all guests share.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::sync::Arc;
 
-use hibernal_api::root_cause;
-use http::{Uri, uri::Authority};
-use kube::client::ConfigExt;
-use rustls::pki_types::ServerName;
-use tokio::{net::TcpStream, sync::Semaphore};
-use tokio_rustls::{TlsConnector, client::TlsStream};
+use http::Uri;
+use tokio::sync::Semaphore;
 
 use crate::{
     Error,
-    fence::{Fence, Pass, Socket},
+    endpoint::{Endpoint, Timing},
+    fence::{Fence, Pass},
     pool::{Lease, Pool},
     turns::Traffic,
 };
 
 /// The host's client opens a connection for each request in flight, and a thousand operators may start at once.
 const CONCURRENT_TOKEN_REQUESTS: usize = 4;
-
-/// The gateway's deadlines.
-#[derive(Clone, Copy, Debug)]
-pub struct Timing {
-    /// The longest that one upstream watch lasts, in whole seconds. The API server authorises each anew.
-    pub reauthorise_every: Duration,
-    /// The pause between pings on each upstream connection.
-    pub ping_every: Duration,
-    /// How long a ping or a new connection may go unanswered, and sent bytes unacknowledged.
-    pub answer_within: Duration,
-    /// How long a guest may leave a watch event unread before the upstream watch is closed until it reads on.
-    pub stalled_after: Duration,
-}
-
-impl Default for Timing {
-    fn default() -> Self {
-        Self {
-            // Just over the 290 s that kube-rs asks for, so that each of its watches needs one request.
-            reauthorise_every: Duration::from_secs(295),
-            ping_every: Duration::from_secs(30),
-            answer_within: Duration::from_secs(15),
-            stalled_after: Duration::from_secs(10),
-        }
-    }
-}
 
 /// The connections to the API server that all guests share. Cheap to clone.
 #[derive(Clone)]
@@ -116,64 +85,4 @@ impl Upstream {
     pub(crate) fn unreachable(&self, cause: String) -> Error {
         Error::Unreachable { server: self.0.endpoint.authority.to_string(), cause }
     }
-}
-
-/// The API server's address and TLS settings.
-pub(crate) struct Endpoint {
-    authority: Authority,
-    path_prefix: String,
-    server_name: ServerName<'static>,
-    tls: TlsConnector,
-    fence: OnceLock<Arc<dyn Fence>>,
-}
-
-impl Endpoint {
-    fn new(config: &kube::Config) -> Result<Self, String> {
-        let url = &config.cluster_url;
-        let (Some("https"), Some(authority)) = (url.scheme_str(), url.authority()) else {
-            return Err("operators' tokens travel only over TLS, so give an https:// URL".into());
-        };
-        if authority.as_str().contains('@') {
-            return Err("remove the user name from the URL".into());
-        }
-        let name = config.tls_server_name.as_deref().unwrap_or(bare_host(authority));
-        let server_name =
-            ServerName::try_from(name.to_owned()).map_err(|_| format!("{name:?} is not a valid TLS server name"))?;
-
-        let mut anonymous = config.clone();
-        anonymous.auth_info = Default::default();
-        let mut tls = anonymous.rustls_client_config().map_err(|error| root_cause(&error))?;
-        tls.alpn_protocols = vec![b"h2".to_vec()];
-
-        let path_prefix = url.path().trim_end_matches('/').to_owned();
-        Ok(Self {
-            authority: authority.clone(),
-            path_prefix,
-            server_name,
-            tls: Arc::new(tls).into(),
-            fence: OnceLock::new(),
-        })
-    }
-
-    pub(crate) fn pass(&self) -> Pass {
-        Pass::new(self.fence.get())
-    }
-
-    /// Opens a TLS connection on which the server has agreed to HTTP/2.
-    pub(crate) async fn connect(&self, pass: Pass, timing: Timing) -> std::io::Result<TlsStream<Socket>> {
-        let port = self.authority.port_u16().unwrap_or(443);
-        let socket = TcpStream::connect((bare_host(&self.authority), port)).await?;
-        socket.set_nodelay(true)?;
-        let socket = Socket::new(socket, pass, timing.answer_within)?;
-        let stream = self.tls.connect(self.server_name.clone(), socket).await?;
-        match stream.get_ref().1.alpn_protocol() {
-            Some(b"h2") => Ok(stream),
-            _ => Err(std::io::Error::other("it does not offer HTTP/2; name the API server itself, not a proxy")),
-        }
-    }
-}
-
-/// The host without the brackets that an IPv6 address has in a URL.
-fn bare_host(authority: &Authority) -> &str {
-    authority.host().trim_matches(['[', ']'])
 }

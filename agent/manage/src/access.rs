@@ -4,23 +4,14 @@
 use std::collections::BTreeMap;
 
 use hibernal_api::manage::{GROUP, VERSION};
-use hibernal_delivery::Caller;
+use hibernal_installer::Caller;
 use http::{Request, StatusCode};
 use kube::Client;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use crate::reply::Failure;
-
-/// A request, as RBAC sees it. An empty field is absent.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Action {
-    pub(crate) verb: &'static str,
-    pub(crate) namespace: String,
-    pub(crate) resource: String,
-    pub(crate) name: String,
-    pub(crate) subresource: String,
-}
+use crate::request::Action;
 
 pub(crate) async fn authorize(client: &Client, caller: &Caller, action: &Action) -> Result<(), Failure> {
     let Action { verb, namespace, resource, name, subresource } = action;
@@ -46,7 +37,7 @@ pub(crate) async fn authorize(client: &Client, caller: &Caller, action: &Action)
     let answer: Value = client.request(request).await.map_err(|error| {
         Failure::new(
             StatusCode::SERVICE_UNAVAILABLE,
-            format!("hibernald cannot check your rights: {}", hibernal_api::root_cause(&error)),
+            format!("hibernald cannot check your rights: {}", hibernal_base::root_cause(&error)),
         )
     })?;
     if answer["status"]["allowed"] == true {

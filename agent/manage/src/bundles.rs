@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use hibernal_api::manage::{List, Object};
-use hibernal_delivery::{BundleStatus, Caller, Delivery, Error};
+use hibernal_api::manage::{BundleStatus, List, Object};
+use hibernal_installer::{Caller, Error, Installer};
 
 use crate::reply::{self, Failure, Response};
 
@@ -13,12 +13,12 @@ fn wrap(bundle: BundleStatus) -> Object<BundleStatus> {
     Object::new(KIND, None, &bundle.name.clone(), bundle)
 }
 
-pub(crate) fn list(delivery: &Delivery) -> Result<Response, Failure> {
-    Ok(reply::json(&List::new(KIND, delivery.bundles()?.into_iter().map(wrap).collect())))
+pub(crate) fn list(installer: &Installer) -> Result<Response, Failure> {
+    Ok(reply::json(&List::new(KIND, installer.bundles()?.into_iter().map(wrap).collect())))
 }
 
-pub(crate) fn get(delivery: &Delivery, name: &str) -> Result<Response, Failure> {
-    match delivery.bundle(name)? {
+pub(crate) fn get(installer: &Installer, name: &str) -> Result<Response, Failure> {
+    match installer.bundle(name)? {
         BundleStatus { version: None, busy: false, last: None, .. } => Err(Error::NotInstalled(name.to_owned()).into()),
         bundle => Ok(reply::json(&wrap(bundle))),
     }
@@ -26,17 +26,17 @@ pub(crate) fn get(delivery: &Delivery, name: &str) -> Result<Response, Failure> 
 
 /// Answers once the rollback has begun.
 pub(crate) async fn rollback(
-    delivery: &Arc<Delivery>,
+    installer: &Arc<Installer>,
     name: &str,
     to: Option<u64>,
     caller: Caller,
 ) -> Result<Response, Failure> {
-    delivery.rollback(name, to, caller).await?;
-    get(delivery, name)
+    installer.rollback(name, to, caller).await?;
+    get(installer, name)
 }
 
 /// Answers once the bundle's objects are deleted.
-pub(crate) async fn remove(delivery: &Arc<Delivery>, name: &str, caller: Caller) -> Result<Response, Failure> {
-    delivery.remove(name, caller).await?;
-    get(delivery, name)
+pub(crate) async fn remove(installer: &Arc<Installer>, name: &str, caller: Caller) -> Result<Response, Failure> {
+    installer.remove(name, caller).await?;
+    get(installer, name)
 }

@@ -6,13 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hibernal_cluster::{Identity, provider};
-use hibernal_delivery::Caller;
+use hibernal_installer::Caller;
+use hibernal_tls::Identity;
 use http::HeaderMap;
+use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::server::WebPkiClientVerifier;
-use rustls::{RootCertStore, ServerConfig};
 
 use crate::Error;
 
@@ -88,10 +86,9 @@ pub(crate) struct FrontProxy {
 impl FrontProxy {
     pub(crate) fn new(settings: Settings, identity: &Identity) -> Result<Self, Error> {
         let unusable = |error: &dyn std::fmt::Display| Error::FrontProxy(format!("its authority is unusable: {error}"));
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(settings.authorities.as_bytes()).flatten());
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider().into()).build();
-        let tls = identity.server(verifier.map_err(|error| unusable(&error))?).map_err(|error| unusable(&error))?;
+        let verifier =
+            hibernal_tls::client_verifier(settings.authorities.as_bytes()).map_err(|error| unusable(&error))?;
+        let tls = identity.server(Some(verifier)).map_err(|error| unusable(&error))?;
         Ok(Self { settings, tls: Arc::new(tls) })
     }
 }

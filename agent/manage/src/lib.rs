@@ -10,10 +10,12 @@ mod discovery;
 mod front_proxy;
 mod listener;
 mod logs;
+mod receiver;
 mod recovery;
 mod registration;
 mod relay;
 mod reply;
+mod request;
 mod routes;
 mod server;
 mod transfer;
@@ -25,10 +27,8 @@ use std::time::SystemTime;
 
 use futures::stream::BoxStream;
 use hibernal_api::manage::InstanceStatus;
-use hibernal_api::root_cause;
-
-pub use registration::includes;
-pub use server::{Config, Server};
+use hibernal_base::root_cause;
+pub use server::{Config, Node, Server};
 
 /// What the API needs to know about the operators that the daemon runs.
 pub trait Operators: Send + Sync + 'static {

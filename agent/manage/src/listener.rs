@@ -33,7 +33,7 @@ pub(crate) async fn serve(listener: TcpListener, trusted: Trusted, refused: Arc<
             admitted.map(|(stream, proxy)| converse(stream, proxy, trusted, routes))
         }
     };
-    hibernal_cluster::accept(listener, admit).await;
+    hibernal_net::accept(listener, admit).await;
 }
 
 async fn handshake(socket: TcpStream, proxy: Arc<FrontProxy>) -> Option<(TlsStream<TcpStream>, Arc<FrontProxy>)> {

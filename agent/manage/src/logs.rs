@@ -6,17 +6,17 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures::{StreamExt, future, stream};
-use hibernal_api::manage::inert;
-use hibernal_delivery::Caller;
+use hibernal_base::inert;
+use hibernal_installer::Caller;
 use http::StatusCode;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use kube::Client;
 use tokio::sync::Semaphore;
 
-use crate::access::{Action, authorize};
+use crate::access::authorize;
 use crate::reply::{self, Failure, Response};
-use crate::routes::Query;
+use crate::request::{Action, Query};
 use crate::{LogLine, Operators};
 
 const MAX_FOLLOWERS: usize = 64;
@@ -51,7 +51,7 @@ impl Logs {
         })?;
         let lines = operators
             .log(&action.namespace, &action.name, query.get("tailLines")?, follow)
-            .ok_or_else(|| crate::routes::no_instance(&action))?;
+            .ok_or_else(|| crate::request::no_instance(&action))?;
 
         let text = lines
             .filter(move |line| future::ready(since.is_none_or(|since| line.time >= since)))

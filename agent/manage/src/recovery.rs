@@ -13,8 +13,8 @@ use flate2::Compression;
 use flate2::read::GzEncoder;
 use hibernal_api::backup::{BackupFile, BackupStatus, CHUNK};
 use hibernal_api::manage::Object;
-use hibernal_delivery::{Caller, Delivery};
-use hibernal_errand::{Errand, Errands};
+use hibernal_installer::{Backups, Caller};
+use hibernal_privileged::{Client as Privileged, Request};
 use http::StatusCode;
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
@@ -23,17 +23,16 @@ use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep_until};
 
-use crate::access::Action;
 use crate::reply::{self, Failure, Response};
-use crate::routes::Query;
+use crate::request::{Action, Query};
 
 /// How long a backup is kept for a client that has gone silent.
 const ABANDONED_AFTER: Duration = Duration::from_secs(15 * 60);
 const DATASTORE: &str = "state.db";
 
 pub(crate) struct Recovery {
-    delivery: Arc<Delivery>,
-    errands: Option<Errands>,
+    backups: Backups,
+    privileged: Option<Privileged>,
     backup: Arc<Mutex<Option<Backup>>>,
 }
 
@@ -51,24 +50,24 @@ struct Contents {
 }
 
 impl Recovery {
-    pub(crate) fn new(delivery: Arc<Delivery>) -> Self {
-        Self { delivery, errands: Errands::of_this_node(), backup: Arc::default() }
+    pub(crate) fn new(backups: Backups, privileged: Option<Privileged>) -> Self {
+        Self { backups, privileged, backup: Arc::default() }
     }
 
     pub(crate) async fn answer(&self, caller: Caller, action: &Action, query: &Query) -> Result<Response, Failure> {
         let node = action.name.as_str();
         let no_appliance = || Failure::bad_request(format!("node {node:?} is not a Hibernal appliance"));
-        let errands = self.errands.clone().ok_or_else(no_appliance)?;
+        let privileged = self.privileged.clone().ok_or_else(no_appliance)?;
         let status = |id, files| Ok(reply::json(&Object::new("Backup", None, node, BackupStatus { id, files })));
         let done = || Ok(reply::json(&json!({"apiVersion": "v1", "kind": "Status", "status": "Success"})));
         match (action.verb, action.subresource.as_str()) {
             ("create", "reset") => {
                 let forget = query.get("forget")?.unwrap_or(false);
-                errands.ask(&Errand::Reset { forget }).await.map(drop).map_err(refused)?;
+                privileged.ask(&Request::Reset { forget }).await.map(drop).map_err(refused)?;
                 tracing::warn!("{:?} has ordered a factory reset", caller.user);
                 done()
             }
-            ("create", "backup") => status(self.begin(errands, caller.user)?, None),
+            ("create", "backup") => status(self.begin(privileged, caller.user)?, None),
             ("get", "backup") => match (self.find(&caller, query)?, query.get::<usize>("file")?) {
                 ((_, Some(contents)), Some(file)) => {
                     let offset = query.get("offset")?.unwrap_or(0);
@@ -87,17 +86,17 @@ impl Recovery {
     }
 
     /// Starts a task that makes a backup, and drops it once it is abandoned.
-    fn begin(&self, errands: Errands, user: String) -> Result<u32, Failure> {
+    fn begin(&self, privileged: Privileged, user: String) -> Result<u32, Failure> {
         let mut held = self.backup.lock();
         match held.as_ref().filter(|backup| backup.contents.is_none()) {
             Some(backup) if backup.user == user => return Ok(backup.id),
             Some(_) => return Err(Failure::new(StatusCode::CONFLICT, "another user's backup is being made")),
             None => tracing::info!("making a backup for {user:?}"),
         }
-        let (id, delivery, shared) = (fastrand::u32(..), self.delivery.clone(), self.backup.clone());
+        let (id, backups, shared) = (fastrand::u32(..), self.backups.clone(), self.backup.clone());
         *held = Some(Backup { id, user, last_asked: Instant::now(), contents: None });
         tokio::spawn(async move {
-            let contents = Some(Contents::gather(&delivery, &errands).await.map(Arc::new));
+            let contents = Some(Contents::gather(&backups, &privileged).await.map(Arc::new));
             if let Some(backup) = &mut *shared.lock() {
                 (backup.contents, backup.last_asked) = (contents, Instant::now());
             }
@@ -125,9 +124,9 @@ impl Recovery {
 
 impl Contents {
     /// The datastore comes first: bundles that are ahead of it are installed again, but not the other way round.
-    async fn gather(delivery: &Arc<Delivery>, errands: &Errands) -> Result<Self, Failure> {
-        let mut datastore = errands.ask(&Errand::BackUp).await.map_err(refused)?;
-        let folder = delivery.scratch()?;
+    async fn gather(backups: &Backups, privileged: &Privileged) -> Result<Self, Failure> {
+        let mut datastore = privileged.ask(&Request::BackUp).await.map_err(refused)?;
+        let folder = backups.scratch()?;
         let mut copy = tokio::fs::File::create(folder.path().join(DATASTORE)).await.map_err(refused)?;
         tokio::io::copy(&mut datastore, &mut copy).await.map_err(refused)?;
         copy.flush().await.map_err(refused)?;
@@ -138,7 +137,7 @@ impl Contents {
             let size = folder.path().join(name).metadata().map_err(refused)?.len();
             Ok(BackupFile { name: name.to_string_lossy().into(), size })
         };
-        let others = delivery.freeze(folder.path()).await?;
+        let others = backups.freeze(folder.path()).await?;
         let names = std::iter::once(Path::new(DATASTORE)).chain(others.iter().map(AsRef::as_ref));
         Ok(Self { files: names.map(describe).collect::<Result<_, Failure>>()?, folder })
     }

@@ -4,6 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use base64::Engine;
+use hibernal_api::includes;
 use hibernal_api::manage::{API_SERVICE_PATH, GROUP, VERSION};
 use hibernal_cluster::{View, own_addresses};
 use http::{Method, Request};
@@ -49,7 +50,7 @@ impl Registration {
         certificate_pem: &str,
     ) -> Result<SocketAddr, Error> {
         let api_service = self.get(API_SERVICE_PATH).await?;
-        let able = view.members.iter().filter(|member| member.available && member.card.manages);
+        let able = view.members.iter().filter(|member| member.available && member.info.manages);
         let able: Vec<_> = able.map(|member| member.name.as_str()).collect();
         let holder = api_service.as_ref().and_then(|found| Some((serving_node(found)?, is_available(found))));
         if let Some(node) = server_among(&able, holder, &self.node).filter(|node| *node != self.node) {
@@ -177,17 +178,6 @@ fn serving_node(api_service: &Value) -> Option<&str> {
 
 fn is_available(api_service: &Value) -> bool {
     items(&api_service["status"]["conditions"]).any(|found| found["type"] == "Available" && found["status"] == "True")
-}
-
-/// Whether `found` is `wanted` but for further fields, such as those that the API server fills in.
-pub fn includes(found: &Value, wanted: &Value) -> bool {
-    match (found, wanted) {
-        (Value::Object(_), Value::Object(wanted)) => wanted.iter().all(|(key, value)| includes(&found[key], value)),
-        (Value::Array(found), Value::Array(wanted)) => {
-            found.len() == wanted.len() && found.iter().zip(wanted).all(|(found, wanted)| includes(found, wanted))
-        }
-        _ => found == wanted,
-    }
 }
 
 #[cfg(test)]

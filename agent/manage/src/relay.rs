@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::join_all;
 use hibernal_api::manage::{InstanceStatus, List};
 use hibernal_cluster::{Body, Member, Nodes, PeerError, empty};
-use hibernal_delivery::Caller;
+use hibernal_installer::Caller;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderMap, Request, StatusCode};
@@ -57,7 +57,7 @@ pub(crate) async fn forward(
         let members: Vec<_> = view.iter().flat_map(|view| &view.members).map(|member| &member.name).collect();
         return Err(Failure::not_found(format!("node {node:?} is not in the cluster now; its nodes are {members:?}")));
     };
-    if peer.card.visitor {
+    if peer.info.visitor {
         return Err(Failure::not_found(format!(
             "node {node:?} is a visitor, which shows its output only where it runs"
         )));

@@ -8,7 +8,6 @@ use http::{HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use serde::Serialize;
-use serde_json::json;
 
 pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
@@ -33,37 +32,30 @@ impl Failure {
     }
 
     pub(crate) fn into_response(self) -> Response {
-        let reason = match self.code {
-            StatusCode::UNPROCESSABLE_ENTITY => "Invalid".to_owned(),
-            StatusCode::PAYLOAD_TOO_LARGE => "RequestEntityTooLarge".to_owned(),
-            code => code.canonical_reason().unwrap_or_default().replace(' ', ""),
-        };
-        let mut response = json(&json!({
-            "apiVersion": "v1",
-            "kind": "Status",
-            "metadata": {},
-            "status": "Failure",
-            "code": self.code.as_u16(),
-            "reason": reason,
-            "message": self.message,
-        }));
+        let mut response = json(&hibernal_api::status(self.code, &self.message));
         *response.status_mut() = self.code;
         response
     }
 }
 
-impl From<hibernal_delivery::Error> for Failure {
-    fn from(error: hibernal_delivery::Error) -> Self {
-        use hibernal_delivery::Error::{Api, Busy, NoRoom, NotInstalled, Peer};
+impl From<hibernal_installer::Error> for Failure {
+    fn from(error: hibernal_installer::Error) -> Self {
+        use hibernal_installer::Error::{Api, Busy, Module, NotInstalled, Peer};
         let code = match error {
             NotInstalled(_) => StatusCode::NOT_FOUND,
             Busy(_) => StatusCode::CONFLICT,
             Peer(_) => StatusCode::SERVICE_UNAVAILABLE,
-            NoRoom { .. } => StatusCode::INSUFFICIENT_STORAGE,
-            Api { code: Some(403), .. } => StatusCode::FORBIDDEN,
+            Module(hibernal_modules::Error::NoRoom { .. }) => StatusCode::INSUFFICIENT_STORAGE,
+            Api(hibernal_api::RequestError { code: Some(403), .. }) => StatusCode::FORBIDDEN,
             _ => StatusCode::UNPROCESSABLE_ENTITY,
         };
         Self::new(code, error.to_string())
+    }
+}
+
+impl From<hibernal_modules::Error> for Failure {
+    fn from(error: hibernal_modules::Error) -> Self {
+        hibernal_installer::Error::from(error).into()
     }
 }
 

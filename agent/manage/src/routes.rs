@@ -1,19 +1,19 @@
 //! From a request to the code that answers it.
 
-use std::str::FromStr;
 use std::sync::Arc;
 
-use hibernal_api::manage::{BASE_PATH, List, Object};
+use hibernal_api::manage::{List, Object};
 use hibernal_cluster::Nodes;
-use hibernal_delivery::{Caller, Delivery};
+use hibernal_installer::{Caller, Installer};
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use kube::Client;
 
-use crate::access::{Action, authorize};
+use crate::access::authorize;
 use crate::logs::Logs;
 use crate::recovery::Recovery;
 use crate::reply::{self, Failure, Response};
+use crate::request::{Action, Query, action, no_instance};
 use crate::updates::Updates;
 use crate::uploads::Uploads;
 use crate::{Operators, bundles, discovery, relay};
@@ -29,7 +29,7 @@ pub(crate) struct Routes {
     pub(crate) nodes: Arc<Nodes>,
     pub(crate) client: Client,
     pub(crate) operators: Arc<dyn Operators>,
-    pub(crate) delivery: Arc<Delivery>,
+    pub(crate) installer: Arc<Installer>,
     pub(crate) logs: Logs,
     pub(crate) uploads: Uploads,
     pub(crate) updates: Updates,
@@ -99,128 +99,21 @@ impl Routes {
 
             ("create", "uploads", "") if namespaced && !named => self.uploads.begin(caller, namespace, body).await,
             ("patch", "uploads", "") if namespaced && named => {
-                let offset = query.get("offset")?.ok_or_else(|| Failure::bad_request("a chunk needs an offset"))?;
-                self.uploads.find(&caller, &action)?.append(offset, body).await
+                self.uploads.find(&caller, &action)?.append(&query, body).await
             }
             ("get", "uploads", "") if namespaced => Ok(self.uploads.find(&caller, &action)?.reply()),
             ("create", "uploads", "finish") if namespaced => Ok(self.uploads.find(&caller, &action)?.finish().await),
 
-            ("list", "bundles", "") if !namespaced => bundles::list(&self.delivery),
-            ("get", "bundles", "") if !namespaced => bundles::get(&self.delivery, name),
+            ("list", "bundles", "") if !namespaced => bundles::list(&self.installer),
+            ("get", "bundles", "") if !namespaced => bundles::get(&self.installer, name),
             ("create", "bundles", "rollback") if !namespaced => {
-                bundles::rollback(&self.delivery, name, query.get("version")?, caller).await
+                bundles::rollback(&self.installer, name, query.get("version")?, caller).await
             }
-            ("delete", "bundles", "") if !namespaced && named => bundles::remove(&self.delivery, name, caller).await,
+            ("delete", "bundles", "") if !namespaced && named => bundles::remove(&self.installer, name, caller).await,
             (_, "hosts", "backup" | "reset") if !namespaced => self.recovery.answer(caller, &action, &query).await,
 
-            (_, "hosts", "update" | "rollback") if !namespaced => {
-                self.updates.answer(&self.delivery, &action, &query, body).await
-            }
+            (_, "hosts", "update" | "rollback") if !namespaced => self.updates.answer(&action, &query, body).await,
             _ => Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("there is no {verb} at this path"))),
         }
-    }
-}
-
-pub(crate) fn no_instance(action: &Action) -> Failure {
-    Failure::not_found(format!("this device has no operator {:?} in namespace {:?}", action.name, action.namespace))
-}
-
-/// Reads a path as the API server does. Only plain names pass, so that the two cannot read it differently.
-fn action(method: &Method, path: &str) -> Option<Action> {
-    let segments: Vec<&str> = path.strip_prefix(BASE_PATH)?.strip_prefix('/')?.split('/').collect();
-    let plain = |segment: &&str| {
-        segment.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && segment.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
-    };
-    let (namespace, rest) = match segments.as_slice() {
-        all if !all.iter().all(plain) => return None,
-        ["namespaces", namespace, rest @ ..] => (*namespace, rest),
-        rest => ("", rest),
-    };
-    let (resource, name, subresource) = match *rest {
-        [resource] => (resource, "", ""),
-        [resource, name] => (resource, name, ""),
-        [resource, name, subresource] => (resource, name, subresource),
-        _ => return None,
-    };
-    let verb = match *method {
-        Method::GET if name.is_empty() => "list",
-        Method::GET => "get",
-        Method::POST => "create",
-        Method::PUT => "update",
-        Method::PATCH => "patch",
-        Method::DELETE => "delete",
-        _ => return None,
-    };
-    let [namespace, resource, name, subresource] = [namespace, resource, name, subresource].map(str::to_owned);
-    Some(Action { verb, namespace, resource, name, subresource })
-}
-
-/// A request's parameters.
-pub(crate) struct Query(Vec<(String, String)>);
-
-impl Query {
-    /// Refuses the standard parameters that it would be wrong to ignore.
-    fn parse(query: &str) -> Result<Self, Failure> {
-        let pairs: Vec<_> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
-        let unsupported = pairs.iter().find(|(key, value)| match key.as_str() {
-            "watch" => value != "false",
-            "labelSelector" | "fieldSelector" | "dryRun" => !value.is_empty(),
-            _ => false,
-        });
-        match unsupported {
-            Some((key, _)) => Err(Failure::bad_request(format!("this API does not support the parameter {key}"))),
-            None => Ok(Self(pairs)),
-        }
-    }
-
-    pub(crate) fn get<T: FromStr<Err: std::fmt::Display>>(&self, key: &str) -> Result<Option<T>, Failure> {
-        let Some((_, value)) = self.0.iter().find(|(found, _)| found == key) else { return Ok(None) };
-        value.parse().map(Some).map_err(|error| Failure::bad_request(format!("{key}={value:?}: {error}")))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn read(method: Method, path: &str) -> Option<String> {
-        let Action { verb, namespace, resource, name, subresource } = action(&method, &format!("{BASE_PATH}{path}"))?;
-        Some([verb, &namespace, &resource, &name, &subresource].join("|"))
-    }
-
-    #[test]
-    fn paths_read_as_rbac_reads_them() {
-        for (method, path, expected) in [
-            (Method::GET, "/instances", "list||instances||"),
-            (Method::GET, "/namespaces/a/instances", "list|a|instances||"),
-            (Method::GET, "/namespaces/a/instances/b.c/log", "get|a|instances|b.c|log"),
-            (Method::POST, "/bundles/b/rollback", "create||bundles|b|rollback"),
-        ] {
-            assert_eq!(read(method, path).as_deref(), Some(expected));
-        }
-    }
-
-    #[test]
-    fn paths_that_could_be_read_in_two_ways_are_not_read() {
-        for path in [
-            "x/instances",
-            "/namespaces/a",
-            "/namespaces//instances",
-            "/namespaces/a/../b/instances",
-            "/namespaces/a/instances/b%2flog",
-            "/namespaces/a/instances/b/log/more",
-            "/instances/",
-        ] {
-            assert_eq!(read(Method::GET, path), None, "{path}");
-        }
-    }
-
-    #[test]
-    fn bad_parameters_are_named() {
-        assert!(Query::parse("watch=1").is_err() && Query::parse("dryRun=All").is_err());
-        let query = Query::parse("watch=false&labelSelector=&limit=500&tailLines=-1").unwrap();
-        assert!(query.get::<usize>("tailLines").unwrap_err().message.starts_with("tailLines=\"-1\""));
-        assert_eq!(query.get::<bool>("follow").unwrap(), None);
     }
 }

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_api::manage::BASE_PATH;
-use hibernal_cluster::{Identity, Nodes, View};
-use hibernal_delivery::Delivery;
+use hibernal_base::Backoff;
+use hibernal_cluster::{Nodes, View};
+use hibernal_installer::{Backups, Installer, OsUpdates};
+use hibernal_modules::Modules;
+use hibernal_tls::Identity;
 use kube::Client;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, watch};
@@ -18,6 +21,7 @@ use crate::logs::Logs;
 use crate::recovery::Recovery;
 use crate::registration::{self, Registration};
 use crate::routes::{Origin, Routes};
+use crate::updates::Updates;
 use crate::uploads::Uploads;
 use crate::{Error, Operators, listener, relay};
 
@@ -37,6 +41,17 @@ pub struct Config {
     pub resync: Duration,
 }
 
+/// What the API shows and changes.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Node {
+    pub operators: Arc<dyn Operators>,
+    pub modules: Modules,
+    pub installer: Arc<Installer>,
+    pub os: Arc<OsUpdates>,
+    pub backups: Backups,
+    pub privileged: Option<hibernal_privileged::Client>,
+}
+
 /// The running API.
 pub struct Server {
     registration: Option<Registration>,
@@ -45,24 +60,19 @@ pub struct Server {
 
 impl Server {
     /// Opens the port, and registers the API in the background as soon as the API server answers.
-    pub async fn start(
-        config: Config,
-        client: Client,
-        operators: Arc<dyn Operators>,
-        delivery: Arc<Delivery>,
-        nodes: Arc<Nodes>,
-    ) -> Result<Self, Error> {
-        let Config { address, resync } = config;
+    pub async fn start(config: Config, client: Client, nodes: Arc<Nodes>, node: Node) -> Result<Self, Error> {
+        let (Config { address, resync }, Node { operators, modules, installer, os, backups, privileged }) =
+            (config, node);
         let registration = Registration { client: client.clone(), node: nodes.name().to_owned() };
         let routes = Arc::new(Routes {
             nodes: nodes.clone(),
             logs: Logs::new(client.clone(), resync),
-            uploads: Uploads::new(delivery.clone()),
-            updates: Default::default(),
-            recovery: Recovery::new(delivery.clone()),
+            uploads: Uploads::new(modules.clone(), installer.clone()),
+            updates: Updates::new(modules, os),
+            recovery: Recovery::new(backups, privileged),
             client,
             operators,
-            delivery,
+            installer,
         });
         nodes.route(BASE_PATH, {
             let routes = routes.clone();
@@ -104,16 +114,11 @@ impl Server {
 
 /// For a daemon that does not serve the API: withdraws a registration that this node left when it was killed.
 async fn withdraw_leftovers(registration: Registration) {
-    let mut pause = PAUSE;
-    loop {
-        match registration.withdraw().await {
-            Err(Error::Kubernetes { source, .. }) if !matches!(&*source, kube::Error::Api(status) if status.code == 403) =>
-            {
-                sleep(pause).await;
-                pause = (pause * 2).min(CHECK_TIMEOUT);
-            }
-            _ => return,
-        }
+    let mut backoff = Backoff::new(PAUSE, CHECK_TIMEOUT);
+    while let Err(Error::Kubernetes { source, .. }) = registration.withdraw().await
+        && !matches!(&*source, kube::Error::Api(status) if status.code == 403)
+    {
+        sleep(backoff.pause()).await;
     }
 }
 
@@ -127,13 +132,13 @@ struct Upkeep {
 impl Upkeep {
     async fn run(self, nodes: Arc<Nodes>, resync: Duration, refused: Arc<Notify>) {
         let mut reported = None;
-        let mut retry = PAUSE;
+        let mut backoff = Backoff::new(PAUSE, resync);
         loop {
             let view = nodes.joined().await;
             let outcome = timeout(CHECK_TIMEOUT, self.check(&view)).await.unwrap_or(Err(Error::Timeout));
             let elsewhere = matches!(outcome, Err(Error::ServedElsewhere(_)));
-            let wait = if outcome.is_ok() { resync } else { retry.min(resync) };
-            retry = if outcome.is_ok() { PAUSE } else { wait * 2 };
+            outcome.is_ok().then(|| backoff.reset());
+            let wait = if outcome.is_ok() { resync } else { backoff.pause() };
             let outcome = outcome.map_err(|error| error.to_string());
             if reported.as_ref() != Some(&outcome) {
                 match &outcome {
@@ -146,7 +151,7 @@ impl Upkeep {
             let prompted = async { tokio::join!(sleep(PAUSE), refused.notified()) };
             tokio::select! {
                 _ = timeout(wait, prompted) => {}
-                () = nodes.changed(Some(&view)) => retry = PAUSE,
+                () = nodes.changed(Some(&view)) => backoff.reset(),
             }
         }
     }

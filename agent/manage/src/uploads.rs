@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hibernal_api::manage::{Content, Object, UploadRequest, UploadStatus};
-use hibernal_bundle::{Digest, limits};
-use hibernal_delivery::{Caller, Delivery};
+use hibernal_bundle::limits;
+use hibernal_installer::{Caller, Installer};
+use hibernal_modules::Modules;
 use http::StatusCode;
-use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::access::Action;
+use crate::receiver::{Handle, Step, announced};
 use crate::reply::{self, Failure, Response};
-use crate::transfer::{Step, Transfer};
+use crate::request::{self, Action, Query};
+use crate::transfer::Transfer;
 
 const MAX_ACTIVE: usize = 16;
 const MAX_ACTIVE_PER_USER: usize = 4;
@@ -23,7 +23,6 @@ const MAX_ACTIVE_PER_USER: usize = 4;
 const MAX_REMEMBERED: usize = 64;
 /// With fewer seconds left to apply a bundle, a returning client begins anew, which renews its time.
 const LEAST_TO_RESUME: u64 = 30;
-const MAX_REQUEST_BYTES: usize = 4096;
 
 /// An upload belongs to the user who began it: nobody else can add to it, finish it or see it.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -34,41 +33,34 @@ struct Key {
 }
 
 pub(crate) struct Uploads {
-    delivery: Arc<Delivery>,
+    modules: Modules,
+    installer: Arc<Installer>,
     known: Mutex<HashMap<Key, Upload>>,
     /// Held from counting the uploads until the new one is among them.
     admission: tokio::sync::Mutex<()>,
 }
 
-/// The way to one [`Transfer`]. Dropping the last abandons an upload that is still being received.
+/// The way to one [`Transfer`].
 #[derive(Clone)]
 pub(crate) struct Upload {
     key: Key,
     request: UploadRequest,
-    steps: mpsc::Sender<Step>,
-    status: watch::Receiver<UploadStatus>,
+    handle: Handle,
     last_used: Instant,
 }
 
 impl Uploads {
-    pub(crate) fn new(delivery: Arc<Delivery>) -> Self {
-        Self { delivery, known: Mutex::default(), admission: Default::default() }
+    pub(crate) fn new(modules: Modules, installer: Arc<Installer>) -> Self {
+        Self { modules, installer, known: Mutex::default(), admission: Default::default() }
     }
 
     /// Starts an upload, or reports on the one to resume.
     pub(crate) async fn begin(&self, caller: Caller, namespace: &str, body: Incoming) -> Result<Response, Failure> {
-        let unreadable =
-            |error: &dyn std::fmt::Display| Failure::bad_request(format!("not an upload request: {error}"));
-        let body = Limited::new(body, MAX_REQUEST_BYTES).collect().await.map_err(|error| unreadable(&error))?;
-        let request: UploadRequest = serde_json::from_slice(&body.to_bytes()).map_err(|error| unreadable(&error))?;
-        let digest: Digest = request.digest.parse().map_err(|error| unreadable(&error))?;
+        let request: UploadRequest = request::json("an upload request", body).await?;
         let limit = if request.content == Content::Module { limits::MODULE } else { limits::BUNDLE };
-        if request.size > limit {
-            let message = format!("the file has {} bytes; the limit is {} MiB", request.size, limit >> 20);
-            return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
+        let digest = announced(&request.digest, request.size, limit)?;
         let key = Key { user: caller.user.clone(), namespace: namespace.to_owned(), name: digest.hex() };
-        if request.content == Content::Module && self.delivery.touch_module(digest).await {
+        if request.content == Content::Module && self.modules.touch(digest).await {
             return Ok(key.reply(UploadStatus::Done { changed: false }));
         }
 
@@ -77,8 +69,8 @@ impl Uploads {
             return Ok(upload.reply());
         }
         self.make_room(&key)?;
-        let (steps, status) = Transfer::start(self.delivery.clone(), caller, &request, digest).await?;
-        let upload = Upload { key: key.clone(), request, steps, status, last_used: Instant::now() };
+        let handle = Transfer::start(self.modules.clone(), self.installer.clone(), caller, &request, digest).await?;
+        let upload = Upload { key: key.clone(), request, handle, last_used: Instant::now() };
         let response = upload.reply();
         self.known.lock().insert(key, upload);
         Ok(response)
@@ -108,7 +100,7 @@ impl Uploads {
             |message: String| Failure::new(StatusCode::TOO_MANY_REQUESTS, message + "; push again when one ends");
         if own.len() >= MAX_ACTIVE_PER_USER {
             let receiving =
-                own.into_iter().filter(|upload| matches!(*upload.status.borrow(), UploadStatus::Receiving { .. }));
+                own.into_iter().filter(|upload| matches!(upload.handle.status(), UploadStatus::Receiving { .. }));
             let stalest = receiving.min_by_key(|upload| upload.last_used).map(|upload| upload.key.clone());
             known.remove(&stalest.ok_or_else(|| busy(format!("you have {MAX_ACTIVE_PER_USER} pushes in progress")))?);
         }
@@ -127,33 +119,27 @@ impl Key {
 
 impl Upload {
     fn is_active(&self) -> bool {
-        !matches!(*self.status.borrow(), UploadStatus::Done { .. } | UploadStatus::Failed { .. })
+        !matches!(self.handle.status(), UploadStatus::Done { .. } | UploadStatus::Failed { .. })
     }
 
     fn can_resume(&self) -> bool {
-        let late = matches!(*self.status.borrow(), UploadStatus::AwaitingManifests { seconds_left: ..LEAST_TO_RESUME });
+        let late = matches!(self.handle.status(), UploadStatus::AwaitingManifests { seconds_left: ..LEAST_TO_RESUME });
         self.is_active() && !late
     }
 
     pub(crate) fn reply(&self) -> Response {
-        self.key.reply(self.status.borrow().clone())
+        self.key.reply(self.handle.status())
     }
 
-    /// Adds a chunk. One at the wrong offset is a repeat: it is dropped, and the answer gives the right offset.
-    pub(crate) async fn append(self, offset: u64, body: Incoming) -> Result<Response, Failure> {
-        let receiving = matches!(*self.status.borrow(), UploadStatus::Receiving { .. });
-        let (done, written) = oneshot::channel();
-        if receiving && self.steps.send(Step::Chunk { offset, body, done }).await.is_ok() {
-            let _ = written.await;
-        }
-        Ok(self.reply())
+    pub(crate) async fn append(self, query: &Query, body: Incoming) -> Result<Response, Failure> {
+        Ok(self.key.reply(self.handle.append(query, body).await?))
     }
 
     /// Notes that the client has applied all the manifests that it will.
     pub(crate) async fn finish(mut self) -> Response {
         let awaiting = |status: &UploadStatus| matches!(status, UploadStatus::AwaitingManifests { .. });
-        if awaiting(&self.status.borrow().clone()) && self.steps.send(Step::Finish).await.is_ok() {
-            let _ = self.status.wait_for(|status| !awaiting(status)).await;
+        if awaiting(&self.handle.status()) && self.handle.steps.send(Step::Finish).await.is_ok() {
+            let _ = self.handle.status.wait_for(|status| !awaiting(status)).await;
         }
         self.reply()
     }

@@ -6,9 +6,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::ServerName;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -98,11 +96,7 @@ async fn answer(egress: &Egress, own: &Entrance, request: &str) -> Result<Answer
 
 /// The authorities are read for each connection, so that they follow a mounted file and take no memory in between.
 async fn secure(egress: &Egress, host: &str, socket: TcpStream) -> io::Result<TlsStream<TcpStream>> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&egress.owner.authorities()?).flatten());
-    let config = ClientConfig::builder_with_provider(crate::tls_provider()).with_safe_default_protocol_versions();
-    let mut config = config.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
-    config.resumption = rustls::client::Resumption::disabled();
+    let config = hibernal_tls::client(&egress.owner.authorities()?).map_err(io::Error::other)?;
     let name = literal(host).map_or_else(|| ServerName::try_from(host.to_owned()), |address| Ok(address.into()));
     TlsConnector::from(Arc::new(config)).connect(name.map_err(io::Error::other)?, socket).await
 }

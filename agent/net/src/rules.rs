@@ -74,10 +74,7 @@ pub(crate) fn literal(text: &str) -> Option<IpAddr> {
 /// A host name in lower case and with no final dot, if `text` is one.
 pub(crate) fn normalised(text: &str) -> Option<String> {
     let name = text.strip_suffix('.').unwrap_or(text);
-    let is_label = |label: &str| {
-        (1..=63).contains(&label.len())
-            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-    };
+    let is_label = |label: &str| label.len() <= 63 && hibernal_base::name::is_made_of(label, "-_");
     (name.len() <= 253 && name.split('.').all(is_label)).then(|| name.to_ascii_lowercase())
 }
 

@@ -31,7 +31,7 @@ pub struct Launch {
 }
 
 /// A store's data: what both ABIs need, and one ABI's own state.
-pub(crate) struct Host<Abi> {
+pub(crate) struct StoreData<Abi> {
     pub(crate) launch: Launch,
     pub(crate) shared: Arc<Shared>,
     pub(crate) abi: Abi,
@@ -39,14 +39,19 @@ pub(crate) struct Host<Abi> {
 }
 
 /// A store that enforces the memory limit and yields after each time slice.
-pub(crate) fn store<Abi: Send>(engine: &Engine, launch: Launch, shared: Arc<Shared>, abi: Abi) -> Store<Host<Abi>> {
-    let (limiter, fences) = (Limiter::new(launch.memory_limit), shared.clone());
-    let mut store = Store::new(engine, Host { launch, shared, abi, limiter });
+pub(crate) fn store<Abi: Send>(
+    engine: &Engine,
+    launch: Launch,
+    shared: Arc<Shared>,
+    abi: Abi,
+) -> Store<StoreData<Abi>> {
+    let (limiter, guards) = (Limiter::new(launch.memory_limit), shared.clone());
+    let mut store = Store::new(engine, StoreData { launch, shared, abi, limiter });
     let handler = move |signal, info: *const libc::siginfo_t, _| {
         // SAFETY: the kernel's description of a SIGSEGV has the faulting address.
-        signal == libc::SIGSEGV && fences.mend(unsafe { (*info).si_addr() } as usize)
+        signal == libc::SIGSEGV && guards.handle_fault(unsafe { (*info).si_addr() } as usize)
     };
-    // SAFETY: the handler claims only faults that it has mended. The pager says why it may do what it does.
+    // SAFETY: the handler claims only faults that it has handled. The pager says why it may do what it does.
     unsafe { store.set_signal_handler(handler) };
     store.limiter(|host| &mut host.limiter);
     store.set_epoch_deadline(1);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use wasmtime::{Config, Engine};
 
-use crate::mapping::Mapper;
+use crate::creator::Creator;
 
 /// The deepest that a guest's own calls may go, and the whole fiber that also carries host calls.
 const WASM_STACK_BYTES: usize = 1 << 20;
@@ -67,7 +67,7 @@ pub(crate) fn engine(kind: Kind, target: Target) -> wasmtime::Result<Engine> {
         .memory_may_move(false)
         .max_wasm_stack(WASM_STACK_BYTES)
         .async_stack_size(FIBER_STACK_BYTES)
-        .with_host_stack(Arc::new(Mapper))
+        .with_host_stack(Arc::new(Creator))
         .wasm_backtrace_max_frames(crate::backtrace::MAX_FRAMES)
         .native_unwind_info(false)
         .generate_address_map(false)
@@ -81,7 +81,7 @@ pub(crate) fn engine(kind: Kind, target: Target) -> wasmtime::Result<Engine> {
     match kind {
         // Go's data section is sparse, and is worth sharing however large it is.
         Kind::Module => config.memory_guaranteed_dense_image_size(crate::MAX_MODULE_BYTES),
-        Kind::Component => config.memory_init_cow(false).with_host_memory(Arc::new(Mapper)),
+        Kind::Component => config.memory_init_cow(false).with_host_memory(Arc::new(Creator)),
     };
     Engine::new(&config)
 }

@@ -100,20 +100,20 @@ pub struct Guest {
     shared: Arc<Shared>,
     program: Arc<Program>,
     resident: bool,
-    /// Its program's fence still counts the code that only starting needs as in use.
+    /// Its program's guard still counts the code that only starting needs as in use.
     starting: bool,
 }
 
 impl Guest {
     /// Prepares a guest, which its first step instantiates.
     pub fn new(program: Arc<Program>, launch: Launch) -> Self {
-        let shared = Shared::new(program.fence.clone(), program.is_paged.then(Pager::new));
+        let shared = Shared::new(program.guard.clone(), program.is_paged.then(Pager::new));
         let run: Run = match &program.linked {
             Linked::Module(linked) => Box::pin(p1::run(linked.clone(), launch, shared.clone())),
             Linked::Component(linked) => Box::pin(p2::run(linked.clone(), launch, shared.clone())),
         };
         program.add_resident(None);
-        Self { run: Some(run), shared, starting: program.fence.is_some(), program, resident: true }
+        Self { run: Some(run), shared, starting: program.guard.is_some(), program, resident: true }
     }
 
     /// Runs the guest until it blocks, ends, or has had its time slice.

@@ -2,6 +2,8 @@
 
 use wasmtime::ResourceLimiter;
 
+/// The largest module that is accepted.
+pub const MAX_MODULE_BYTES: u64 = 512 << 20;
 /// The most open files, streams and pollables.
 pub(crate) const MAX_HANDLES: usize = 4096;
 

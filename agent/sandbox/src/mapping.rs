@@ -1,15 +1,12 @@
 //! The address ranges that the host maps for guests: component memories and fiber stacks.
 
-use std::io;
 use std::ops::Range;
-use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{io, ptr};
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
-use wasmtime::{LinearMemory, MemoryCreator, MemoryType, StackCreator, StackMemory};
-
-use crate::wait::Shared;
 
 /// Sets whether `range` can be read and written.
 ///
@@ -44,13 +41,13 @@ pub(crate) fn forgo_read_ahead(range: &Range<usize>) {
 
 /// Reserved addresses between two guards, of which a growing prefix is accessible.
 pub(crate) struct Mapping {
-    reserved: Range<usize>,
+    pub(crate) reserved: Range<usize>,
     guard: usize,
     accessible: AtomicUsize,
 }
 
 impl Mapping {
-    fn new(capacity: usize, guard: usize, accessible: usize) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(capacity: usize, guard: usize, accessible: usize) -> io::Result<Arc<Self>> {
         let bytes = capacity + 2 * guard;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a new mapping at an address of the kernel's choice replaces nothing.
@@ -60,11 +57,11 @@ impl Mapping {
         Ok(Arc::new(mapping))
     }
 
-    fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.reserved.len() - 2 * self.guard
     }
 
-    fn grow_to(&self, bytes: usize) -> io::Result<()> {
+    pub(crate) fn grow_to(&self, bytes: usize) -> io::Result<()> {
         if bytes > self.capacity() {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
@@ -86,72 +83,5 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the last owner is gone, and with it every pointer into the mapping.
         let _ = unsafe { mm::munmap(self.reserved.start as *mut _, self.reserved.len()) };
-    }
-}
-
-/// Makes mappings for wasmtime, and tells the guest that is being stepped where they are.
-pub(crate) struct Mapper;
-
-struct Mapped(Arc<Mapping>);
-
-// SAFETY: memories are zeroed, never move, and have the reservation and guards that wasmtime asks for.
-unsafe impl MemoryCreator for Mapper {
-    fn new_memory(
-        &self,
-        _: MemoryType,
-        minimum: usize,
-        _: Option<usize>,
-        reserved: Option<usize>,
-        guard: usize,
-    ) -> Result<Box<dyn LinearMemory>, String> {
-        let capacity = reserved.unwrap_or(minimum).max(minimum);
-        let mapping = Mapping::new(capacity, guard, minimum).map_err(|e| format!("cannot map a memory: {e}"))?;
-        Shared::with_current(|shared| shared.memories.lock().push(Arc::downgrade(&mapping)));
-        Ok(Box::new(Mapped(mapping)))
-    }
-}
-
-// SAFETY: the pointer is stable, and exactly `byte_size` bytes from it are accessible whenever the guest runs.
-unsafe impl LinearMemory for Mapped {
-    fn byte_size(&self) -> usize {
-        self.0.range().len()
-    }
-
-    fn byte_capacity(&self) -> usize {
-        self.0.capacity()
-    }
-
-    fn grow_to(&mut self, bytes: usize) -> wasmtime::Result<()> {
-        Ok(self.0.grow_to(bytes)?)
-    }
-
-    fn as_ptr(&self) -> *mut u8 {
-        self.0.range().start as *mut u8
-    }
-}
-
-// SAFETY: stacks are zeroed, page-aligned, used by nothing else, and have a guard page below them.
-unsafe impl StackCreator for Mapper {
-    fn new_stack(&self, bytes: usize, _zeroed: bool) -> wasmtime::Result<Box<dyn StackMemory>> {
-        let page = rustix::param::page_size();
-        let bytes = bytes.next_multiple_of(page);
-        let mapping = Mapping::new(bytes, page, bytes)?;
-        Shared::with_current(|shared| *shared.stack.lock() = Arc::downgrade(&mapping));
-        Ok(Box::new(Mapped(mapping)))
-    }
-}
-
-// SAFETY: as for `StackCreator`.
-unsafe impl StackMemory for Mapped {
-    fn top(&self) -> *mut u8 {
-        self.0.range().end as *mut u8
-    }
-
-    fn range(&self) -> Range<usize> {
-        self.0.range()
-    }
-
-    fn guard_range(&self) -> Range<*mut u8> {
-        self.0.reserved.start as *mut u8..self.0.range().start as *mut u8
     }
 }

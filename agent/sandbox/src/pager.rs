@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::mm::MprotectFlags;
 
-use crate::fence::Fence;
+use crate::guard::Guard;
 use crate::mapping::populate;
 use crate::working_set::Wake;
 
@@ -41,7 +41,7 @@ pub(crate) unsafe fn fill(ranges: &[Range<usize>], backing: &dyn Backing) -> io:
 }
 
 pub(crate) struct Pager {
-    fence: Mutex<Fence>,
+    guard: Mutex<Guard>,
     /// There is none while the guest is out, nor before it first was.
     backing: Mutex<Option<Arc<dyn Backing>>>,
     /// Why a page did not come back. From then on the guest must have no effect.
@@ -50,18 +50,18 @@ pub(crate) struct Pager {
 
 impl Pager {
     pub(crate) fn new() -> Self {
-        let fence = Mutex::new(Fence::new(MprotectFlags::READ | MprotectFlags::WRITE));
-        Self { fence, backing: Mutex::new(None), lost: OnceLock::new() }
+        let guard = Mutex::new(Guard::new(MprotectFlags::READ | MprotectFlags::WRITE));
+        Self { guard, backing: Mutex::new(None), lost: OnceLock::new() }
     }
 
     /// Makes the guest's `memory` inaccessible.
     ///
     /// # Safety
-    /// As for [`Fence::close`].
+    /// As for [`Guard::close`].
     pub(crate) unsafe fn close(&self, memory: Range<usize>) -> io::Result<()> {
         self.detach();
         // SAFETY: the caller's promise.
-        unsafe { self.fence.lock().close(memory) }
+        unsafe { self.guard.lock().close(memory) }
     }
 
     pub(crate) fn detach(&self) {
@@ -70,7 +70,7 @@ impl Pager {
 
     /// Lets the guest run again, and if there is room, brings back now what such a wake is likely to use.
     pub(crate) fn attach(&self, backing: Arc<dyn Backing>, wake: Option<Wake>, has_room: bool) -> io::Result<()> {
-        let opened = wake.map_or(Ok(Vec::new()), |wake| self.fence.lock().prepare(wake, has_room))?;
+        let opened = wake.map_or(Ok(Vec::new()), |wake| self.guard.lock().prepare(wake, has_room))?;
         // SAFETY: these pages were closed until now, and the guest does not run yet.
         unsafe { fill(&opened, &*backing) }?;
         *self.backing.lock() = Some(backing);
@@ -80,7 +80,7 @@ impl Pager {
     /// Makes `addresses` accessible, with their content unless that is [`lost`](Self::lost). False if it cannot.
     pub(crate) fn reach(&self, addresses: Range<usize>) -> bool {
         let Some(backing) = &*self.backing.lock() else { return false };
-        let opened = self.fence.lock().reach(addresses);
+        let opened = self.guard.lock().reach(addresses);
         let is_open = opened.is_ok();
         let filled = match opened {
             // SAFETY: these pages were closed until now, and the guest waits for this call.
@@ -93,9 +93,9 @@ impl Pager {
         is_open
     }
 
-    /// Whether a fault at `address` was for a page that is out, and has been mended.
-    pub(crate) fn mend(&self, address: usize) -> bool {
-        let is_ours = self.fence.lock().surrounds(address);
+    /// Whether a fault at `address` was for a page that is out, and has been served.
+    pub(crate) fn handle_fault(&self, address: usize) -> bool {
+        let is_ours = self.guard.lock().surrounds(address);
         is_ours && self.reach(address..address + 1)
     }
 
@@ -105,11 +105,11 @@ impl Pager {
 
     /// The memory that has come back, and the address from which none has ever been out.
     pub(crate) fn extent(&self) -> (u64, usize) {
-        let fence = self.fence.lock();
-        (fence.open_bytes(), fence.end())
+        let guard = self.guard.lock();
+        (guard.open_bytes(), guard.end())
     }
 
     pub(crate) fn likely_bytes(&self, wake: Wake) -> u64 {
-        self.fence.lock().likely_bytes(wake)
+        self.guard.lock().likely_bytes(wake)
     }
 }

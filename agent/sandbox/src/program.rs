@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use hibernal_base::Digest;
 use parking_lot::Mutex;
 use rustix::mm::MprotectFlags;
 use wasmtime::component::{self, Component};
@@ -17,9 +18,9 @@ use wasmtime_wasi::p2::bindings::CommandPre;
 use crate::arena::{self, Lease};
 use crate::engine::{Kind, Target, engine, id_of};
 use crate::epoch::Epochs;
-use crate::fence::Fence;
+use crate::guard::Guard;
 use crate::pagemap::Pagemap;
-use crate::{ModuleDigest, Wake, code, mapping, p1, p2};
+use crate::{Wake, code, mapping, p1, p2};
 
 /// Why compiled code cannot run.
 #[derive(Debug, thiserror::Error)]
@@ -53,8 +54,8 @@ pub struct Loading {
 pub struct Runtime {
     id: String,
     cache: PathBuf,
-    modules: Linker<p1::Host>,
-    components: component::Linker<p2::Host>,
+    modules: Linker<p1::StoreData>,
+    components: component::Linker<p2::StoreData>,
     pub(crate) epochs: Epochs,
     pub(crate) pagemap: Pagemap,
 }
@@ -80,13 +81,18 @@ impl Runtime {
         &self.id
     }
 
+    /// The folder of compiled code.
+    pub fn cache(&self) -> &Path {
+        &self.cache
+    }
+
     /// Where the compiled code of a module belongs.
-    pub fn entry(&self, module: ModuleDigest) -> PathBuf {
-        self.cache.join(format!("{}-{}.cwasm", module.hex(), self.id))
+    pub fn entry(&self, module: Digest) -> PathBuf {
+        self.cache.join(hibernal_base::layout::code_file(module, &self.id))
     }
 
     /// Checks and maps the compiled code of a module. This reads the whole entry.
-    pub fn load(self: &Arc<Self>, module: ModuleDigest, how: Loading) -> Result<Program, LoadError> {
+    pub fn load(self: &Arc<Self>, module: Digest, how: Loading) -> Result<Program, LoadError> {
         let path = self.entry(module);
         let unusable = |detail: String| LoadError::NotCached { path: path.clone(), detail };
         let (file, stamp) = open_entry(&path, module, how).map_err(|error| unusable(error.to_string()))?;
@@ -112,20 +118,20 @@ impl Runtime {
         });
         let (linked, image, text) = loaded?;
         let is_paged = !how.read_ahead && matches!(linked, Linked::Module(_));
-        let is_fenced = is_paged || (how.cramped && !how.read_ahead);
-        let fence = is_fenced.then(|| Arc::new(Mutex::new(Fence::new(MprotectFlags::READ | MprotectFlags::EXEC))));
+        let is_guardd = is_paged || (how.cramped && !how.read_ahead);
+        let guard = is_guardd.then(|| Arc::new(Mutex::new(Guard::new(MprotectFlags::READ | MprotectFlags::EXEC))));
         let image = image.start as usize..(image.end as usize).next_multiple_of(rustix::param::page_size());
         if !how.read_ahead {
             mapping::forgo_read_ahead(&image);
         }
         let (runtime, text, resident) = (self.clone(), text.start as usize..text.end as usize, Mutex::new(0));
-        let program = Program { runtime, linked, is_paged, image, text, fence, metadata, file, stamp, resident };
+        let program = Program { runtime, linked, is_paged, image, text, guard, metadata, file, stamp, resident };
         program.release();
         Ok(program)
     }
 }
 
-fn open_entry(path: &Path, module: ModuleDigest, how: Loading) -> io::Result<(File, Stamp)> {
+fn open_entry(path: &Path, module: Digest, how: Loading) -> io::Result<(File, Stamp)> {
     let file = File::open(path)?;
     let stamp = Stamp::of(&file.metadata()?);
     if !how.read_ahead {
@@ -149,8 +155,8 @@ impl Stamp {
 }
 
 pub(crate) enum Linked {
-    Module(InstancePre<p1::Host>),
-    Component(CommandPre<p2::Host>),
+    Module(InstancePre<p1::StoreData>),
+    Component(CommandPre<p2::StoreData>),
 }
 
 /// A module's compiled code, ready to be started any number of times.
@@ -161,7 +167,7 @@ pub struct Program {
     pub(crate) is_paged: bool,
     image: Range<usize>,
     text: Range<usize>,
-    pub(crate) fence: Option<Arc<Mutex<Fence>>>,
+    pub(crate) guard: Option<Arc<Mutex<Guard>>>,
     metadata: Lease,
     file: File,
     stamp: Stamp,
@@ -205,7 +211,7 @@ impl Program {
 
     /// The code in RAM, divided among the resident guests.
     pub(crate) fn code_share(&self) -> u64 {
-        let bytes = self.fence.as_ref().map_or_else(|| self.present_bytes(&self.image), |it| it.lock().open_bytes());
+        let bytes = self.guard.as_ref().map_or_else(|| self.present_bytes(&self.image), |it| it.lock().open_bytes());
         bytes / (*self.resident.lock()).max(1) as u64
     }
 
@@ -213,9 +219,9 @@ impl Program {
     pub(crate) fn add_resident(&self, wake: Option<Wake>) {
         let mut resident = self.resident.lock();
         *resident += 1;
-        if let (1, Some(fence), Some(wake)) = (*resident, &self.fence, wake) {
+        if let (1, Some(guard), Some(wake)) = (*resident, &self.guard, wake) {
             // Whatever stays closed is opened when it is reached.
-            let _ = fence.lock().prepare(wake, true);
+            let _ = guard.lock().prepare(wake, true);
         }
     }
 
@@ -230,9 +236,9 @@ impl Program {
 
     /// Unmaps the code. What is still in use comes back.
     pub(crate) fn release(&self) {
-        if let Some(fence) = &self.fence {
+        if let Some(guard) = &self.guard {
             // SAFETY: `linked` keeps the text mapped, and only guests run it. If it stays open, it is only not tracked.
-            let _ = unsafe { fence.lock().close(self.text.clone()) };
+            let _ = unsafe { guard.lock().close(self.text.clone()) };
         }
         // SAFETY: the image is an unmodified mapping of a file, so its pages come back from there.
         let _ = unsafe { mapping::discard(&self.image) };

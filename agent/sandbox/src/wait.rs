@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::fence::Fence;
+use crate::guard::Guard;
 use crate::mapping::Mapping;
 use crate::pager::Pager;
 
@@ -57,8 +57,8 @@ pub(crate) struct Shared {
     pub(crate) exported: Mutex<Range<usize>>,
     pub(crate) stack: Mutex<Weak<Mapping>>,
     pub(crate) born: Instant,
-    /// The fence around its program's code.
-    code: Option<Arc<Mutex<Fence>>>,
+    /// The guard around its program's code.
+    code: Option<Arc<Mutex<Guard>>>,
     /// Without one, all of its pages come back at once.
     pub(crate) pager: Option<Pager>,
 }
@@ -71,7 +71,7 @@ thread_local! {
 const CLOCK_START: u64 = 1_000_000_000;
 
 impl Shared {
-    pub(crate) fn new(code: Option<Arc<Mutex<Fence>>>, pager: Option<Pager>) -> Arc<Self> {
+    pub(crate) fn new(code: Option<Arc<Mutex<Guard>>>, pager: Option<Pager>) -> Arc<Self> {
         let born = Instant::now();
         Arc::new(Self {
             blocked: Mutex::default(),
@@ -85,12 +85,12 @@ impl Shared {
         })
     }
 
-    /// Whether a fault at `address` was for a page behind a fence, which is now open.
-    pub(crate) fn mend(&self, address: usize) -> bool {
+    /// Whether a fault at `address` was for a page behind a guard, which is now open.
+    pub(crate) fn handle_fault(&self, address: usize) -> bool {
         let in_code = self.code.as_ref().map(|code| code.lock()).filter(|code| code.surrounds(address));
         match in_code {
             Some(mut code) => code.reach(address..address + 1).is_ok(),
-            None => self.pager.as_ref().is_some_and(|pager| pager.mend(address)),
+            None => self.pager.as_ref().is_some_and(|pager| pager.handle_fault(address)),
         }
     }
 

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use hibernal_base::Digest;
 use hibernal_net::Network;
 use hibernal_sandbox::*;
 use tempfile::TempDir;
@@ -55,10 +57,10 @@ impl Lab {
         Self { runtime: Runtime::new(folder.path().into()).unwrap(), folder, output: Arc::default() }
     }
 
-    fn compile(&self, wat: &str) -> ModuleDigest {
+    fn compile(&self, wat: &str) -> Digest {
         let path = self.folder.path().join("module.wasm");
         std::fs::write(&path, wat::parse_str(wat).unwrap()).unwrap();
-        let digest = ModuleDigest::of_file(&path).unwrap();
+        let digest = module_digest(&path).unwrap();
         compile(&path, Some(digest), Target::NATIVE, &self.runtime.entry(digest)).unwrap();
         digest
     }

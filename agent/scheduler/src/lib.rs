@@ -20,7 +20,7 @@
 
 mod admission;
 mod cost;
-mod habits;
+mod predictor;
 mod pressure;
 mod schedule;
 mod settings;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::cost::{Cost, Disk, SwapOut};
-use crate::habits::{ACTIVITY_GAP, Habits, SHORTEST_GAP};
+use crate::predictor::{ACTIVITY_GAP, Predictor, SHORTEST_GAP};
 use crate::pressure::Candidate;
 use crate::settings::{Policy, Settings};
 use crate::time::{Time, earliest};
@@ -35,7 +35,7 @@ pub struct Plan {
 pub struct Schedule {
     settings: Settings,
     cost: Cost,
-    habits: Habits,
+    predictor: Predictor,
     deadlines: Deadlines,
     resident: bool,
     wear: Wear,
@@ -62,7 +62,7 @@ impl Schedule {
         let mut schedule = Self {
             settings,
             cost: Cost::new(disk),
-            habits: Habits::default(),
+            predictor: Predictor::default(),
             deadlines: Deadlines::default(),
             resident: true,
             wear: Wear::new(now),
@@ -117,11 +117,11 @@ impl Schedule {
         if gap < SHORTEST_GAP {
             return;
         }
-        self.habits.saw_gap(gap);
+        self.predictor.saw_gap(gap);
         if gap >= ACTIVITY_GAP
             && let Some(previous) = self.activity.replace(at)
         {
-            self.habits.saw_interval((at - previous).as_secs_f32());
+            self.predictor.saw_interval((at - previous).as_secs_f32());
         }
         self.conclude();
     }
@@ -229,7 +229,7 @@ impl Schedule {
             // Work comes in bursts: a guest in the middle of one is needed again at once.
             _ if idle < LINGER => now + idle,
             Some((opens, _)) => opens,
-            None => now + Duration::from_secs_f32(self.habits.remaining(idle.as_secs_f32())),
+            None => now + Duration::from_secs_f32(self.predictor.remaining(idle.as_secs_f32())),
         };
         let needed = self.wake_at().map_or(by_habit, |wake| wake.min(by_habit));
         Some(Candidate { priority: self.settings.priority, needed_in: needed - now, bytes })
@@ -237,14 +237,14 @@ impl Schedule {
 
     /// What was learned, for [`recall`](Self::recall) after a restart. Only outside work changes it.
     pub fn learned(&self) -> Vec<u8> {
-        self.habits.encode()
+        self.predictor.encode()
     }
 
     /// Takes up what was [`learned`](Self::learned). Bytes that are damaged or of another version
     /// are ignored, and give `false`.
     pub fn recall(&mut self, bytes: &[u8]) -> bool {
-        let Some(habits) = Habits::decode(bytes) else { return false };
-        self.habits = habits;
+        let Some(predictor) = Predictor::decode(bytes) else { return false };
+        self.predictor = predictor;
         self.conclude();
         true
     }
@@ -252,8 +252,8 @@ impl Schedule {
     fn conclude(&mut self) {
         let cost = self.cost.break_even();
         let seconds = |seconds| Duration::try_from_secs_f32(seconds).unwrap_or_default();
-        self.timeout = seconds(self.habits.timeout(cost));
-        let window = self.activity.zip(self.habits.window(cost));
+        self.timeout = seconds(self.predictor.timeout(cost));
+        let window = self.activity.zip(self.predictor.window(cost));
         self.expected = window.map(|(start, window)| (start + seconds(window.opens), start + seconds(window.closes)));
     }
 

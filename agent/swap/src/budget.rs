@@ -3,11 +3,11 @@
 //! Its day is 24 hours of *running time*, added up across restarts. The wall clock plays no part:
 //! boards without a battery boot into any year, and a jump must neither renew nor block the budget.
 //!
-//! The ledger is a file of its own, so that it outlives a replaced sled store, and is overwritten
+//! The count is a file of its own, so that it outlives a replaced sled store, and is overwritten
 //! in place, which works on a full disk:
 //!
 //! ```text
-//! version (1 byte) | SHA-256 of the ledger (32 bytes) | Ledger (postcard) | leftovers
+//! version (1 byte) | SHA-256 of the count (32 bytes) | WriteCount (postcard) | leftovers
 //! ```
 
 use std::os::unix::fs::FileExt;
@@ -25,7 +25,7 @@ const HOUR: u64 = 3600;
 const HOURS: usize = 25;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Ledger {
+struct WriteCount {
     /// Bytes written in each hour, the current one first.
     spent: [u64; HOURS],
     /// How far the current hour has gone.
@@ -35,57 +35,57 @@ struct Ledger {
 pub(crate) struct Budget {
     pub limit: u64,
     path: PathBuf,
-    ledger: Ledger,
+    count: WriteCount,
     advanced_at: Instant,
 }
 
 impl Budget {
     pub fn open(store: &Path, limit: u64, now: Instant) -> Self {
         let path = store.join("budget");
-        let ledger = std::fs::read(&path).ok().and_then(|bytes| decode(&bytes)).unwrap_or_default();
-        Self { limit, path, ledger, advanced_at: now }
+        let count = std::fs::read(&path).ok().and_then(|bytes| decode(&bytes)).unwrap_or_default();
+        Self { limit, path, count, advanced_at: now }
     }
 
     pub fn left(&self) -> u64 {
-        self.ledger.spent.iter().fold(self.limit, |left, &spent| left.saturating_sub(spent))
+        self.count.spent.iter().fold(self.limit, |left, &spent| left.saturating_sub(spent))
     }
 
     /// Lets time pass, and says whether a new hour began.
     pub fn advance(&mut self, now: Instant) -> bool {
-        let elapsed = self.ledger.into_hour.saturating_add(now - self.advanced_at);
+        let elapsed = self.count.into_hour.saturating_add(now - self.advanced_at);
         let hours = elapsed.as_secs() / HOUR;
         for _ in 0..hours.min(HOURS as u64) {
-            self.ledger.spent.rotate_right(1);
-            self.ledger.spent[0] = 0;
+            self.count.spent.rotate_right(1);
+            self.count.spent[0] = 0;
         }
-        self.ledger.into_hour = elapsed - Duration::from_secs(hours * HOUR);
+        self.count.into_hour = elapsed - Duration::from_secs(hours * HOUR);
         self.advanced_at = now;
         hours > 0
     }
 
     /// When the next hour begins, and the oldest is forgotten.
     pub fn until_next_hour(&self) -> Duration {
-        Duration::from_secs(HOUR).saturating_sub(self.ledger.into_hour)
+        Duration::from_secs(HOUR).saturating_sub(self.count.into_hour)
     }
 
     pub fn spend(&mut self, bytes: u64) {
-        self.ledger.spent[0] = self.ledger.spent[0].saturating_add(bytes);
+        self.count.spent[0] = self.count.spent[0].saturating_add(bytes);
     }
 
-    /// Writes the ledger to the page cache. If that fails, so do the writes that it would count.
+    /// Writes the count to the page cache. If that fails, so do the writes that it would count.
     pub fn record(&self) {
-        let ledger = postcard::to_stdvec(&self.ledger).expect("integers always serialise");
-        let bytes = [&[VERSION], digest(&SHA256, &ledger).as_ref(), &ledger].concat();
+        let count = postcard::to_stdvec(&self.count).expect("integers always serialise");
+        let bytes = [&[VERSION], digest(&SHA256, &count).as_ref(), &count].concat();
         if let Err(error) = extents::create(&self.path).and_then(|file| file.write_all_at(&bytes, 0)) {
             tracing::debug!(%error, path = %self.path.display(), "cannot record the flash write budget");
         }
     }
 }
 
-fn decode(bytes: &[u8]) -> Option<Ledger> {
+fn decode(bytes: &[u8]) -> Option<WriteCount> {
     let (checksum, rest) = bytes.strip_prefix(&[VERSION])?.split_at_checked(SHA256.output_len())?;
-    let (ledger, leftovers) = postcard::take_from_bytes(rest).ok()?;
-    (digest(&SHA256, &rest[..rest.len() - leftovers.len()]).as_ref() == checksum).then_some(ledger)
+    let (count, leftovers) = postcard::take_from_bytes(rest).ok()?;
+    (digest(&SHA256, &rest[..rest.len() - leftovers.len()]).as_ref() == checksum).then_some(count)
 }
 
 #[cfg(test)]
@@ -119,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_ledger_is_ignored() {
+    fn a_damaged_count_is_ignored() {
         let dir = tempfile::tempdir().unwrap();
         let mut budget = Budget::open(dir.path(), 100, Instant::now());
         budget.spend(30);

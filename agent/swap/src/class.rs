@@ -1,10 +1,9 @@
 //! Finds out what kind of disk is behind a folder.
 
-use std::fmt;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fmt, fs};
 
 use rustix::fs::{major, minor};
 
@@ -45,7 +44,7 @@ pub(crate) fn detect(dir: &Path) -> (DiskClass, u64) {
     let claimed = dir.ancestors().find_map(|path| claim_of_path(path, DEEPEST_STACK));
     let file = dir.join("probe");
     let times = (claimed != Some(DiskClass::Flash)).then(|| probe::time_commits(&file).ok()).flatten();
-    crate::disk::remove(&file);
+    crate::extents::remove(&file);
     let latency = times.as_deref().map(Latency::of);
     let class = correct(claimed, latency);
     tracing::info!(%class, ?claimed, ?latency, "classed the swap disk");

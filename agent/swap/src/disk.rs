@@ -1,9 +1,9 @@
 //! The store's folder, and the limits on what goes into it. Only the writer thread touches this.
 
-use std::fs;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::budget::Budget;
@@ -11,8 +11,8 @@ use crate::class::DiskClass;
 use crate::config::{Config, MIB};
 use crate::error::{SPACE_RETRY, SaveError};
 use crate::extents::{BLOCK, Extents, Place};
-use crate::index::{self, Keeper};
-use crate::store::Shared;
+use crate::index::{self, IndexWriter};
+use crate::shared::Shared;
 
 /// Budget that is kept for what sled has buffered and will write without asking.
 const INDEX_HEADROOM: u64 = 2 * index::SEGMENT;
@@ -46,12 +46,12 @@ pub(crate) struct Disk {
     pub shared: Arc<Shared>,
     config: Config,
     extents: Extents,
-    keeper: Keeper,
+    index_writer: IndexWriter,
     budget: Option<Budget>,
     /// The sum of all reservations.
     reserved: Arc<AtomicU64>,
-    /// When a write of the budget's ledger was last counted.
-    ledger_counted: Option<Instant>,
+    /// When a write of the budget's own file was last counted.
+    budget_counted: Option<Instant>,
     /// When learned state will next be written, and when it last was.
     learning_due: Option<Instant>,
     learning_written: Option<Instant>,
@@ -63,10 +63,10 @@ impl Disk {
         let flash = shared.class == DiskClass::Flash;
         let mut disk = Self {
             extents: Extents::new(&config.dir),
-            keeper: Keeper::open(&config.dir, shared.index.clone()),
+            index_writer: IndexWriter::open(&config.dir, shared.index.clone()),
             budget: flash.then(|| Budget::open(&config.dir, config.flash_daily_budget, Instant::now())),
             reserved: Arc::default(),
-            ledger_counted: None,
+            budget_counted: None,
             learning_due: None,
             learning_written: None,
             shared,
@@ -164,9 +164,9 @@ impl Disk {
 
     pub fn close(mut self) {
         self.write_learning();
-        self.keeper.close();
+        self.index_writer.close();
         // Closing makes sled write what it has buffered.
-        let written = self.keeper.take_written();
+        let written = self.index_writer.take_written();
         self.count(written + BLOCK);
     }
 
@@ -180,7 +180,7 @@ impl Disk {
 
     fn settle(&mut self, learning: bool) {
         let may_rebuild = self.check_budget(index::SEGMENT).is_ok();
-        self.keeper.settle(learning, may_rebuild);
+        self.index_writer.settle(learning, may_rebuild);
         self.publish();
     }
 
@@ -198,14 +198,14 @@ impl Disk {
     }
 
     fn stored(&self) -> u64 {
-        self.extents.held() + self.keeper.size()
+        self.extents.held() + self.index_writer.size()
     }
 
     pub fn count(&mut self, mut bytes: u64) {
         if let Some(budget) = &mut self.budget {
             let now = Instant::now();
-            if self.ledger_counted.is_none_or(|last| now - last > WRITEBACK_PERIOD) {
-                self.ledger_counted = Some(now);
+            if self.budget_counted.is_none_or(|last| now - last > WRITEBACK_PERIOD) {
+                self.budget_counted = Some(now);
                 bytes += BLOCK;
             }
             budget.advance(now);
@@ -219,18 +219,13 @@ impl Disk {
 
     /// Counts what sled wrote, and brings the figures up to date.
     fn publish(&mut self) {
-        let by_sled = self.keeper.take_written();
+        let by_sled = self.index_writer.take_written();
         if by_sled > 0 {
             self.count(by_sled);
             self.shared.rate.charge(by_sled);
         }
         let mut stats = self.shared.stats.lock();
         stats.stored_bytes = self.stored();
-        stats.index_rebuilds = self.keeper.rebuilds;
+        stats.index_rebuilds = self.index_writer.rebuilds;
     }
-}
-
-/// Removes a file or folder of the store, if it can. What stays behind is never trusted.
-pub(crate) fn remove(path: &Path) {
-    drop(fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
 }

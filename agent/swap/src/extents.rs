@@ -61,7 +61,7 @@ pub(crate) struct Extents {
 impl Extents {
     /// Discards the files of an earlier process, whose key is gone.
     pub fn new(store: &Path) -> Self {
-        crate::disk::remove(&store.join(FOLDER));
+        remove(&store.join(FOLDER));
         Self { store: store.to_owned(), files: HashMap::new(), tail: (0, 0), held: 0 }
     }
 
@@ -121,7 +121,7 @@ impl Extents {
         if usage.live == 0 {
             self.held -= usage.held;
             self.files.remove(&place.file);
-            crate::disk::remove(&path);
+            remove(&path);
             if place.file == self.tail.0 {
                 self.roll();
             }
@@ -218,4 +218,9 @@ fn join(places: impl IntoIterator<Item = Place>) -> Vec<Place> {
         }
     }
     joined
+}
+
+/// Removes a file or folder of the store, if it can. What stays behind is never trusted.
+pub(crate) fn remove(path: &Path) {
+    drop(fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
 }

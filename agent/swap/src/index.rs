@@ -1,7 +1,7 @@
 //! The sled store, and how the swap store outlives it.
 //!
-//! Changes wait in [`Index`] until the writer thread's [`Keeper`] moves them into sled. One failed
-//! write ends a sled instance for good; the keeper then takes its content back, so that swapped
+//! Changes wait in [`Index`] until the writer thread's [`IndexWriter`] moves them into sled. One failed
+//! write ends a sled instance for good; the writer then takes its content back, so that swapped
 //! guests can still wake, and builds a new one when the disk allows.
 //!
 //! ```text
@@ -24,8 +24,7 @@ use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 use sled::{Db, IVec};
 
-use crate::disk::remove;
-use crate::extents::{self, BLOCK};
+use crate::extents::{self, BLOCK, remove};
 
 pub(crate) const LARGEST_VALUE: usize = 1024;
 /// The size of sled's write buffer, which it writes when full.
@@ -92,7 +91,7 @@ impl Index {
 }
 
 /// The side that writes, which the writer thread owns.
-pub(crate) struct Keeper {
+pub(crate) struct IndexWriter {
     index: Arc<Index>,
     folder: PathBuf,
     /// The inode of sled's file, to notice its deletion.
@@ -107,11 +106,11 @@ pub(crate) struct Keeper {
     pub rebuilds: u64,
 }
 
-impl Keeper {
+impl IndexWriter {
     /// Opens the store of an earlier process for what it learned, or else starts an empty one.
     pub fn open(store: &Path, index: Arc<Index>) -> Self {
         let (folder, rebuild_at) = (store.join("index"), Instant::now());
-        let mut keeper =
+        let mut index_writer =
             Self { index, folder, inode: 0, size: (0, 0), counted: 0, written: 0, rebuild_at, rebuilds: 0 };
         // Damage can make sled abort the process while it opens. The marker breaks that loop.
         let marker = store.join("opening");
@@ -119,7 +118,7 @@ impl Keeper {
             Err("the last attempt to open it never finished".to_owned())
         } else {
             drop(extents::create(&marker));
-            keeper.attach().and_then(|db| {
+            index_writer.attach().and_then(|db| {
                 // Reading every key also fills sled's cache.
                 let keys: Vec<_> = guarded(|| db.iter().keys().collect())?;
                 let stale = keys.into_iter().filter(|key| key.first() != Some(&LEARNED));
@@ -128,11 +127,11 @@ impl Keeper {
         };
         remove(&marker);
         if let Err(error) = opened {
-            tracing::warn!(%error, path = %keeper.folder.display(), "replacing the swap index");
-            keeper.close();
-            keeper.settle(true, true);
+            tracing::warn!(%error, path = %index_writer.folder.display(), "replacing the swap index");
+            index_writer.close();
+            index_writer.settle(true, true);
         }
-        keeper
+        index_writer
     }
 
     /// Moves page maps into sled and, if `learning`, writes learned state through to the disk.

@@ -110,6 +110,18 @@ impl<'a> Save<'a> {
     }
 }
 
+impl Store {
+    /// An empty slot, for one guest instance.
+    pub fn slot(&self) -> Slot {
+        self.slot_for(Account::default())
+    }
+
+    /// An empty slot whose writes count against `account`, which lasts across an operator's instances.
+    pub fn slot_for(&self, account: Account) -> Slot {
+        Slot::new(self.clone(), self.shared.next_slot.fetch_add(1, std::sync::atomic::Ordering::Relaxed), account)
+    }
+}
+
 impl Slot {
     pub(crate) fn new(store: Store, id: u64, account: Account) -> Self {
         Self { id, layers: Vec::new(), patch: None, open: None, draft: None, account, rewritten: 0, store }

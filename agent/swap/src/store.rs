@@ -1,63 +1,28 @@
 //! The store as a whole: opening it, learned state and figures.
 
 use std::num::NonZeroU64;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::account::Account;
-use crate::class::{self, DiskClass};
+use crate::class::{self};
 use crate::config::{Config, MIB, Tuning};
 use crate::disk::Disk;
 use crate::error::{OpenError, TooLarge};
-use crate::index::{self, Index};
+use crate::index::{self};
 use crate::interrupt::Interrupt;
 use crate::rate::Rate;
 use crate::seal::Sealer;
-use crate::slot::Slot;
-use crate::writer::{Loads, Writer, WriterThread};
+use crate::shared::{Loads, Shared, Stats};
+use crate::writer::{Writer, WriterThread};
 
 /// How far writes may run ahead of their rate.
 const RATE_BURST: Duration = Duration::from_millis(250);
 const HOUR: Duration = Duration::from_secs(3600);
 /// What an SSD may spend per hour on getting patches out of RAM. It can save up for two hours.
 const SHEDDING_PER_HOUR: u64 = 4 * MIB;
-
-/// A store's figures. Sizes are bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stats {
-    /// The class that the disk is treated as.
-    pub class: DiskClass,
-    /// Written since the store opened, in whole blocks, sled's writes included.
-    pub written_bytes: u64,
-    /// Disk space in use.
-    pub stored_bytes: u64,
-    /// Patches held in RAM.
-    pub ram_bytes: u64,
-    /// What is left of the daily budget, on flash.
-    pub budget_left: Option<u64>,
-    /// How often the sled store was replaced.
-    pub index_rebuilds: u64,
-}
-
-/// What slots and the writer thread have in common.
-pub(crate) struct Shared {
-    pub dir: PathBuf,
-    pub class: DiskClass,
-    pub tuning: Tuning,
-    pub ram_limit: u64,
-    pub index: Arc<Index>,
-    pub rate: Rate,
-    /// Rations the writes that only save RAM.
-    pub shedding: Rate,
-    pub loads: Loads,
-    pub stats: Mutex<Stats>,
-    sealer: Sealer,
-    next_slot: AtomicU64,
-}
 
 /// The swap store. Clones are cheap and share it; it closes when the last clone and slot are gone.
 #[derive(Clone)]
@@ -68,7 +33,7 @@ pub struct Store {
 
 impl Store {
     /// Opens the store. Pages of an earlier process are discarded; learned state and the day's
-    /// budget are kept. It opens on a full or damaged disk too, and swaps once that is mended.
+    /// budget are kept. It opens on a full or damaged disk too, and swaps once that is fixed.
     pub fn open(config: Config) -> Result<Self, OpenError> {
         let (class, written) = config.disk_class.map_or_else(|| class::detect(&config.dir), |class| (class, 0));
         let tuning = Tuning::of(class);
@@ -92,16 +57,6 @@ impl Store {
         let store = Self { shared, thread: Arc::new(thread) };
         store.flush();
         Ok(store)
-    }
-
-    /// An empty slot, for one guest instance.
-    pub fn slot(&self) -> Slot {
-        self.slot_for(Account::default())
-    }
-
-    /// An empty slot whose writes count against `account`, which lasts across an operator's instances.
-    pub fn slot_for(&self, account: Account) -> Slot {
-        Slot::new(self.clone(), self.shared.next_slot.fetch_add(1, Ordering::Relaxed), account)
     }
 
     /// Keeps a little state across restarts, unsealed: at most 1,020 bytes of key and value.

@@ -6,9 +6,7 @@
 use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
-
-use parking_lot::{Condvar, Mutex};
+use std::time::Instant;
 
 use crate::disk::Disk;
 use crate::error::SaveError;
@@ -17,8 +15,6 @@ use crate::interrupt::{Interrupt, Reply};
 
 /// The most jobs taken before the appends among them are written.
 const BATCH: usize = 32;
-/// How long a batch gives way to loads, so that a stream of them cannot stop swapping.
-const LONGEST_YIELD: Duration = Duration::from_millis(50);
 
 enum Job {
     Task(Box<dyn FnOnce(&mut Disk) + Send>),
@@ -143,33 +139,5 @@ fn lower_io_priority() {
     // SAFETY: the call takes only integers.
     if unsafe { libc::syscall(libc::SYS_ioprio_set, THIS_THREAD.0, THIS_THREAD.1, BEST_EFFORT_LOWEST) } != 0 {
         tracing::debug!(error = %io::Error::last_os_error(), "cannot lower the swap writer's I/O priority");
-    }
-}
-
-/// The loads under way, to which writes give way.
-#[derive(Default)]
-pub(crate) struct Loads {
-    count: Mutex<usize>,
-    none: Condvar,
-}
-
-/// One load under way.
-pub(crate) struct Loading<'a>(&'a Loads);
-
-impl Loads {
-    pub fn begin(&self) -> Loading<'_> {
-        *self.count.lock() += 1;
-        Loading(self)
-    }
-
-    fn wait_for_none(&self) {
-        self.none.wait_while_for(&mut self.count.lock(), |count| *count > 0, LONGEST_YIELD);
-    }
-}
-
-impl Drop for Loading<'_> {
-    fn drop(&mut self) {
-        *self.0.count.lock() -= 1;
-        self.0.none.notify_one();
     }
 }

@@ -8,7 +8,8 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use hibernal_api::WasmOperator;
-use hibernal_bundle::Digest;
+use hibernal_base::Digest;
+use hibernal_bundle::Store;
 use kube::ResourceExt;
 use tokio::process::Command;
 
@@ -21,7 +22,7 @@ const ENGINE_TIMEOUT: Duration = Duration::from_secs(120);
 /// The staged system's compiler, and what it has failed to compile.
 pub(crate) struct Compiler {
     program: PathBuf,
-    data_dir: PathBuf,
+    store: Store,
     running_engine: String,
     engine: String,
     failed: BTreeMap<Digest, String>,
@@ -32,20 +33,19 @@ pub(crate) enum Need {
     Nothing,
     /// This module has not been tried. It is that of these operators.
     Compile(Digest, String),
-    /// What the device cannot mend by itself.
+    /// What the device cannot repair by itself.
     Help(String),
 }
 
 impl Compiler {
-    pub(crate) async fn of(staged_root: PathBuf, data_dir: PathBuf, running_engine: String) -> Result<Self, String> {
+    pub(crate) async fn of(staged_root: PathBuf, store: Store, running_engine: String) -> Result<Self, String> {
         let program = staged_root.join(PROGRAM);
         let asked = tokio::time::timeout(ENGINE_TIMEOUT, run(Command::new(&program).arg("engine-id"))).await;
         let engine = asked.unwrap_or_else(|_| Err("it does not answer".into()));
         // The id becomes part of a file name.
-        let plain = |id: &str| !id.is_empty() && id.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
         match engine {
-            Ok(engine) if plain(&engine) => {
-                Ok(Self { program, data_dir, running_engine, engine, failed: BTreeMap::new() })
+            Ok(engine) if hibernal_base::name::is_made_of(&engine, "-_.") => {
+                Ok(Self { program, store, running_engine, engine, failed: BTreeMap::new() })
             }
             Ok(_) => Err("its hibernald names no engine".into()),
             Err(cause) => Err(format!("its hibernald does not run: {cause}")),
@@ -56,14 +56,6 @@ impl Compiler {
         self.engine == self.running_engine
     }
 
-    fn module(&self, module: Digest) -> PathBuf {
-        self.data_dir.join(format!("modules/{}.wasm", module.hex()))
-    }
-
-    fn code(&self, module: Digest, engine: &str) -> PathBuf {
-        self.data_dir.join(format!("code/{}-{engine}.cwasm", module.hex()))
-    }
-
     /// Every operator that could start on this node today must be able to afterwards, wherever it runs just now.
     pub(crate) fn need(&self, operators: &[WasmOperator]) -> Need {
         let mut lacking = BTreeMap::<Digest, BTreeSet<String>>::new();
@@ -72,8 +64,9 @@ impl Compiler {
             let Some(module) = operator.spec.module.digest.as_ref().or(last).and_then(|text| text.parse().ok()) else {
                 continue;
             };
-            let runs = self.module(module).exists() && self.code(module, &self.running_engine).exists();
-            if runs && !self.code(module, &self.engine).exists() {
+            let runs =
+                self.store.module_path(module).exists() && self.store.code_path(module, &self.running_engine).exists();
+            if runs && !self.store.code_path(module, &self.engine).exists() {
                 let name = format!("{}/{}", operator.namespace().unwrap_or_default(), operator.name_any());
                 lacking.entry(module).or_default().insert(name);
             }
@@ -93,8 +86,8 @@ impl Compiler {
 
     /// Dropping the future ends the child.
     pub(crate) async fn compile(&mut self, module: Digest, memory: u64) {
-        let (mut command, out) = (Command::new(&self.program), self.code(module, &self.engine));
-        command.arg("compile").arg("--module").arg(self.module(module)).arg("--out").arg(&out);
+        let (mut command, out) = (Command::new(&self.program), self.store.code_path(module, &self.engine));
+        command.arg("compile").arg("--module").arg(self.store.module_path(module)).arg("--out").arg(&out);
         let ended = run(command.args(["--digest", &module.to_string(), "--confine", &memory.to_string()])).await;
         if !out.exists() {
             let cause = ended.err().unwrap_or_else(|| "the compiler wrote nothing".into());

@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use hibernal_errand::os::Version;
+use hibernal_bundle::os::Version;
 
 /// Where a node's update stands.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,8 +1,8 @@
 //! A Device's status, from the appliance's report and the update on its way in.
 
 use hibernal_api::{OsFailure, OsStatus, os_phase};
-use hibernal_delivery::Intake;
-use hibernal_errand::os::Report;
+use hibernal_installer::Intake;
+use hibernal_privileged::Report;
 
 /// Each change is a write to the datastore, so progress moves in steps of this many percent.
 const STEP: u8 = 10;

@@ -5,30 +5,45 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use hibernal_api::{Device, OsStatus, os_phase};
-use hibernal_delivery::{Delivery, Intake};
-use hibernal_errand::os::{Report, Staged};
-use hibernal_errand::{Errand, Errands};
+use hibernal_base::Backoff;
+use hibernal_bundle::Store;
+use hibernal_installer::{Events, Intake, OsUpdates};
+use hibernal_privileged::{Client as Privileged, Report, Request, Staged};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::{self, Cluster};
 use crate::code::{Compiler, Need};
 use crate::rollout::{Node, Obstacle, Stage, Step, decide};
-use crate::{Settings, status};
+use crate::status;
 
 /// While nothing changes, the pause between two rounds doubles from the first to the last.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LAST_PAUSE: Duration = Duration::from_secs(30);
-/// With no update in sight, a round only mends a Device that was deleted or restored from a backup.
+/// With no update in sight, a round only repairs a Device that was deleted or restored from a backup.
 const IDLE_PAUSE: Duration = Duration::from_secs(600);
 /// How long to wait after a switch has failed, as it does on a full disk.
 const RETRY_AFTER: Duration = Duration::from_secs(300);
 
-pub(crate) struct Updater {
+/// What the daemon knows and the updater needs.
+pub struct Settings {
+    /// The node's name.
+    pub node: String,
+    /// The modules and their code.
+    pub store: Store,
+    /// The running engine's id.
+    pub engine: String,
+    /// How many bytes of memory a compiler may use just now.
+    pub compile_memory: Box<dyn Fn() -> u64 + Send + Sync>,
+}
+
+/// Takes an appliance through its OS updates.
+pub struct Updater {
     settings: Settings,
     cluster: Cluster,
-    delivery: Arc<Delivery>,
-    errands: Errands,
+    os: Arc<OsUpdates>,
+    events: Events,
+    privileged: Privileged,
     intake: watch::Receiver<Intake>,
     /// That of the staged system.
     compiler: Option<(Staged, Compiler)>,
@@ -39,15 +54,23 @@ pub(crate) struct Updater {
 }
 
 impl Updater {
-    pub(crate) fn new(settings: Settings, client: kube::Client, delivery: Arc<Delivery>, errands: Errands) -> Self {
-        let (cluster, intake) = (Cluster { client, node: settings.node.clone() }, delivery.intake());
-        Self { settings, cluster, delivery, errands, intake, compiler: None, setback: None, moved: false }
+    /// `client` is the daemon's own.
+    pub fn new(
+        settings: Settings,
+        client: kube::Client,
+        os: Arc<OsUpdates>,
+        events: Events,
+        privileged: Privileged,
+    ) -> Self {
+        let (cluster, intake) = (Cluster { client, node: settings.node.clone() }, os.intake());
+        Self { settings, cluster, os, events, privileged, intake, compiler: None, setback: None, moved: false }
     }
 
-    pub(crate) async fn run(mut self) {
-        let (mut pause, mut defined, mut complaint) = (FIRST_PAUSE, false, String::new());
+    /// Never returns.
+    pub async fn run(mut self) {
+        let (mut backoff, mut defined, mut complaint) = (Backoff::new(FIRST_PAUSE, LAST_PAUSE), false, String::new());
         loop {
-            let (seen, mut intake) = (self.errands.os_report().ok(), self.intake.clone());
+            let (seen, mut intake) = (self.privileged.os_report().ok(), self.intake.clone());
             intake.mark_unchanged();
             let outcome = Box::pin(async {
                 if !defined {
@@ -57,7 +80,8 @@ impl Updater {
             });
             let outcome = outcome.await;
             defined = outcome.is_ok();
-            pause = if std::mem::take(&mut self.moved) { FIRST_PAUSE } else { LAST_PAUSE.min(pause * 2) };
+            std::mem::take(&mut self.moved).then(|| backoff.reset());
+            let pause = backoff.pause();
             let idle = outcome.as_ref().is_ok_and(|idle| *idle);
             if let Err(error) = outcome.map_err(|error| format!("{error}: {}", error.root_cause()))
                 && pause == LAST_PAUSE
@@ -75,7 +99,7 @@ impl Updater {
         let glance = if seen.as_ref().is_some_and(|report| report.trial.is_some()) { FIRST_PAUSE } else { LAST_PAUSE };
         sleep(FIRST_PAUSE).await;
         let news = async {
-            while self.errands.os_report().ok() == seen && timeout(glance, intake.changed()).await.is_err() {}
+            while self.privileged.os_report().ok() == seen && timeout(glance, intake.changed()).await.is_err() {}
         };
         self.moved = timeout(pause.saturating_sub(FIRST_PAUSE), news).await.is_ok();
     }
@@ -87,7 +111,7 @@ impl Updater {
             (self.compiler, self.setback) = (None, None);
         }
         let intake = self.intake.borrow_and_update().clone();
-        let report = self.delivery.os_report().map_err(anyhow::Error::msg)?;
+        let report = self.os.report().map_err(anyhow::Error::msg)?;
         let mut device = self.cluster.own_device().await?;
         let mut status = status::of(&report, &intake);
         let arriving = matches!(intake, Intake::Receiving(_) | Intake::Installing(..));
@@ -126,9 +150,9 @@ impl Updater {
             Step::Wait(_) => return Ok(false),
             Step::Acquire | Step::Release => self.cluster.hold(lease, step == Step::Acquire).await?,
             // What was decided for one system must not start another that was staged meanwhile.
-            Step::Switch if self.errands.os_report()? != report => {}
+            Step::Switch if self.privileged.os_report()? != report => {}
             Step::Switch => {
-                if let Err(cause) = self.delivery.change_system(&Errand::SwitchOs).await {
+                if let Err(cause) = self.os.change(&Request::SwitchOs).await {
                     self.setback = Some((format!("cannot switch: {cause}"), Instant::now()));
                 }
             }
@@ -147,8 +171,8 @@ impl Updater {
         self.setback.take_if(|(_, at)| at.elapsed() > RETRY_AFTER);
         self.compiler.take_if(|(known, _)| known != staged);
         if self.compiler.is_none() && self.setback.is_none() {
-            let Settings { data_dir, engine, .. } = &self.settings;
-            match Compiler::of(self.errands.staged_root(), data_dir.clone(), engine.clone()).await {
+            let Settings { store, engine, .. } = &self.settings;
+            match Compiler::of(self.privileged.staged_root(), store.clone(), engine.clone()).await {
                 Ok(compiler) => self.compiler = Some((staged.clone(), compiler)),
                 Err(cause) => self.setback = Some((cause, Instant::now())),
             }
@@ -194,14 +218,14 @@ impl Updater {
         self.moved = true;
         let switched = [os_phase::RESTARTING, os_phase::TRIAL].contains(&old.phase.as_str());
         match status.phase.as_str() {
-            os_phase::BLOCKED => self.delivery.report_switch("OsUpdateBlocked", false, &status.message),
-            os_phase::HALTED => self.delivery.report_switch("OsUpdateHalted", false, &status.message),
+            os_phase::BLOCKED => self.events.record("OsUpdateBlocked", false, &status.message),
+            os_phase::HALTED => self.events.record("OsUpdateHalted", false, &status.message),
             os_phase::ROLLED_BACK if switched || old.failure != status.failure => {
-                self.delivery.report_switch("OsRolledBack", false, &status.message);
+                self.events.record("OsRolledBack", false, &status.message);
             }
             os_phase::IDLE if switched => {
                 let text = format!("version {} runs in slot {}", status.version, status.slot);
-                self.delivery.report_switch("OsUpdated", true, &text);
+                self.events.record("OsUpdated", true, &text);
             }
             _ => {}
         }

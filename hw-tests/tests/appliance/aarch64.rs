@@ -5,25 +5,25 @@ use hibernal_hw_tests::{ControlPlane, Port, dist};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use serde_json::{Value, json};
 
-use crate::desk::Desk;
 use crate::machine::Machine;
 use crate::ring::patiently;
+use crate::workstation::Workstation;
 use crate::{checks, ring, sticks};
 
 #[tokio::test]
 async fn the_cross_built_daemon_runs_a_precompiled_ring() -> Result<()> {
-    let desk = Desk::new().await?;
+    let workstation = Workstation::new().await?;
     let image = dist("images/hibernal-aarch64-test-bare.img")?;
     // SAFETY: only unsharing file descriptors is unsound. Whatever this thread starts from now on is in the namespace.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("making a network namespace, which needs root")?;
-    desk.run("ip link set lo up").await?;
+    workstation.run("ip link set lo up").await?;
     let (cluster, port) = (ControlPlane::start().await?, Port::reserve()?);
-    desk.run(&format!("hibernal flash '{}' disk.img --name shed", image.display())).await?;
-    ring::bundle(&desk, "fleet/signing.key", "aarch64").await?;
-    sticks::make(&desk, "ring", "fat", true).await?;
+    workstation.run(&format!("hibernal flash '{}' disk.img --name shed", image.display())).await?;
+    ring::bundle(&workstation, "fleet/signing.key", "aarch64").await?;
+    sticks::make(&workstation, "ring", "fat", true).await?;
 
     let mut kubeconfig: Value = serde_json::from_slice(&std::fs::read(cluster.kubeconfig())?)?;
-    desk.write("fleet/kubeconfig", kubeconfig.to_string())?;
+    workstation.write("fleet/kubeconfig", kubeconfig.to_string())?;
     // QEMU's NAT shows the host's loopback address as 10.0.2.2.
     let server = &mut kubeconfig["clusters"][0]["cluster"];
     server["server"] = json!(cluster.url().replace("127.0.0.1", "10.0.2.2"));
@@ -39,10 +39,10 @@ async fn the_cross_built_daemon_runs_a_precompiled_ring() -> Result<()> {
             systemctl restart hibernald"
         );
         machine.run(&redirect).await?;
-        ring::answers(&desk).await?;
+        ring::answers(&workstation).await?;
         sticks::plug(machine, "ring").await?;
         sticks::installed(machine, "ring").await?;
-        ring::reconciles(&desk).await?;
+        ring::reconciles(&workstation).await?;
 
         let asleep = async || {
             let swap_ins = metric(machine, "hibernal_swap_ins_total").await?;
@@ -50,16 +50,16 @@ async fn the_cross_built_daemon_runs_a_precompiled_ring() -> Result<()> {
             Ok(swap_ins)
         };
         let swap_ins = patiently("the operator is swapped out", asleep).await?;
-        ring::reconciles(&desk).await?;
+        ring::reconciles(&workstation).await?;
         ensure!(metric(machine, "hibernal_swap_ins_total").await? > swap_ins, "it did not wake");
         let restarts =
-            desk.run("kubectl get wasmoperator ring -n hibernal-test -o jsonpath={.status.restarts}").await?;
+            workstation.run("kubectl get wasmoperator ring -n hibernal-test -o jsonpath={.status.restarts}").await?;
         ensure!(restarts == "0", "it was restarted {restarts} times");
         let log = machine.run("journalctl -b --no-pager -o cat -u hibernald").await?;
         ensure!(!log.contains("compil"), "the device compiled the module: {log}");
         checks::no_unit_has_failed(machine).await
     };
-    Machine::new(&desk, &port, "--online", "").await?.session(session).await
+    Machine::new(&workstation, &port, "--online", "").await?.session(session).await
 }
 
 async fn metric(machine: &mut Machine, name: &str) -> Result<f64> {

@@ -10,8 +10,8 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::desk::Desk;
 use crate::ring::{SLOW, patiently};
+use crate::workstation::Workstation;
 
 /// QEMU's flags for a boot that is cheap to emulate. On a busy host, two processors mostly wait for each other.
 pub const LEAN: &str = "-smp 1 -machine sata=off,smbus=off";
@@ -32,20 +32,21 @@ struct Lines(BufReader<UnixStream>);
 
 impl Machine {
     /// Starts QEMU on `disk.img`, paused. `flags` go to `hibernal vm`, and `qemu` to QEMU.
-    pub async fn new(desk: &Desk, port: &Port, flags: &str, qemu: &str) -> Result<Self> {
-        let command = desk.command(&format!(
+    pub async fn new(workstation: &Workstation, port: &Port, flags: &str, qemu: &str) -> Result<Self> {
+        let command = workstation.command(&format!(
             "exec hibernal vm --name shed --disk disk.img --memory 1024 --port {} {flags} -- -S \
             -set drive.drive.cache=unsafe {qemu} -qmp unix:monitor,server=on,wait=off -device virtio-serial \
             -chardev socket,id=shell,path=shell,server=on,wait=off \
             -device virtserialport,name=hibernal.shell,chardev=shell",
             port.address().port()
         ))?;
-        let console = desk.path("console.log");
+        let console = workstation.path("console.log");
         fs::write(&console, "")?;
         println!("booting; the console is in {}", console.display());
         let mut qemu = Process::spawn(command, &console)?;
         let mut sockets = None;
-        let connect = async |name| anyhow::Ok(Lines(BufReader::new(UnixStream::connect(desk.path(name)).await?)));
+        let connect =
+            async |name| anyhow::Ok(Lines(BufReader::new(UnixStream::connect(workstation.path(name)).await?)));
         qemu.serving("QEMU", async || {
             sockets = Some((connect("monitor").await?, connect("shell").await?));
             Ok(())

@@ -3,11 +3,7 @@
 mod aarch64;
 mod board;
 mod checks;
-#[path = "../fleet/desk.rs"]
-mod desk;
 mod first_boot;
-#[path = "../os/hollow.rs"]
-mod hollow;
 mod loop_disks;
 mod machine;
 mod operators;
@@ -19,7 +15,11 @@ mod site;
 #[path = "../fleet/small_image.rs"]
 mod small_image;
 mod sticks;
+#[path = "../os/stub.rs"]
+mod stub;
 mod systems;
 mod tunnel;
 mod updates;
 mod volatile;
+#[path = "../fleet/workstation.rs"]
+mod workstation;

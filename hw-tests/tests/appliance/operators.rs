@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use hibernal_hw_tests::{digest, probe_module};
 use serde_json::{Value, json};
 
-use crate::desk::Desk;
 use crate::machine::Machine;
 use crate::ring::patiently;
+use crate::workstation::Workstation;
 
 const APPLY: &str = "kubectl apply --server-side --validate=false -f";
 
 /// Turns the shipped reloader on as its manual says, and has it restart a workload.
-pub async fn the_reloader_runs_from_the_image(desk: &Desk, machine: &mut Machine) -> Result<()> {
+pub async fn the_reloader_runs_from_the_image(workstation: &Workstation, machine: &mut Machine) -> Result<()> {
     let pod = json!({"containers": [{"name": "app", "image": "app", "envFrom": [{"configMapRef": {"name": "web"}}]}]});
     let labels = json!({"hibernal.dev/reload": "true"});
     let workload = json!({
@@ -20,12 +20,12 @@ pub async fn the_reloader_runs_from_the_image(desk: &Desk, machine: &mut Machine
         "metadata": {"name": "web", "labels": labels},
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}},
     });
-    desk.write("web.json", workload.to_string())?;
-    desk.run(&format!("{APPLY} web.json; hibernal shipped reloader | {APPLY} -")).await?;
+    workstation.write("web.json", workload.to_string())?;
+    workstation.run(&format!("{APPLY} web.json; hibernal shipped reloader | {APPLY} -")).await?;
     let annotated =
-        async |path: &str| desk.run(&format!("kubectl get deployment web -o jsonpath={path} | grep .")).await;
+        async |path: &str| workstation.run(&format!("kubectl get deployment web -o jsonpath={path} | grep .")).await;
     patiently("the reloader sees the workload", async || annotated("{.metadata.annotations}").await).await?;
-    desk.run("kubectl create configmap web --from-literal colour=red").await?;
+    workstation.run("kubectl create configmap web --from-literal colour=red").await?;
     patiently("it restarts the workload", async || annotated("{.spec.template.metadata.annotations}").await).await?;
 
     let log = machine.run("journalctl -b --no-pager -o cat -u hibernald").await?;
@@ -34,7 +34,7 @@ pub async fn the_reloader_runs_from_the_image(desk: &Desk, machine: &mut Machine
 }
 
 /// Calls a swapped operator where its EndpointSlice leads, from the device, as a Pod would.
-pub async fn an_exposed_port_wakes_its_operator(desk: &Desk, machine: &mut Machine) -> Result<()> {
+pub async fn an_exposed_port_wakes_its_operator(workstation: &Workstation, machine: &mut Machine) -> Result<()> {
     let module = probe_module()?;
     let spec = json!({
         "module": {"digest": digest(&module)},
@@ -47,16 +47,18 @@ pub async fn an_exposed_port_wakes_its_operator(desk: &Desk, machine: &mut Machi
     let operator =
         json!({"apiVersion": "hibernal.dev/v1alpha1", "kind": "WasmOperator", "metadata": metadata, "spec": spec});
     let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata});
-    desk.write("door.yaml", format!("{account}\n---\n{operator}"))?;
-    desk.write("door.wasm", module)?;
+    workstation.write("door.yaml", format!("{account}\n---\n{operator}"))?;
+    workstation.write("door.wasm", module)?;
     let flags = "--name door --version 1 --module door.wasm --precompile x86_64";
-    desk.run(&format!("hibernal bundle create --key fleet/signing.key --out door.hib {flags} door.yaml")).await?;
-    desk.run("hibernal push door.hib").await?;
+    workstation
+        .run(&format!("hibernal bundle create --key fleet/signing.key --out door.hib {flags} door.yaml"))
+        .await?;
+    workstation.run("hibernal push door.hib").await?;
 
     let asleep =
         "kubectl get --raw /apis/manage.hibernal.dev/v1alpha1/namespaces/default/instances/door | grep Swapped";
-    patiently("the operator is swapped out", async || desk.run(asleep).await).await?;
-    let slices = desk.run("kubectl get endpointslices -l kubernetes.io/service-name=door -o json").await?;
+    patiently("the operator is swapped out", async || workstation.run(asleep).await).await?;
+    let slices = workstation.run("kubectl get endpointslices -l kubernetes.io/service-name=door -o json").await?;
     let slice = serde_json::from_str::<Value>(&slices)?["items"][0].take();
     let (address, port) = (&slice["endpoints"][0]["addresses"][0], &slice["ports"][0]["port"]);
     let answer = machine.run(&format!("wget -qO- http://{address}:{port}/")).await?;

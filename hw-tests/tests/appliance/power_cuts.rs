@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::ring::patiently;
 use crate::site::{Site, make_release};
 use crate::systems::{self, NEXT};
-use crate::volatile::Sign;
+use crate::volatile::{Sign, writes};
 use crate::{recovery, sticks};
 
 const PHASES: [&str; 5] = ["first-boot", "sideload", "swap", "update", "recovery"];
@@ -53,10 +53,6 @@ async fn the_device_comes_back_from_every_cut_with_all_that_it_acknowledged() ->
     }
 }
 
-pub fn writes(text: &str) -> Sign {
-    Sign::Writes(text.into())
-}
-
 /// Each boot gets one step further than the last.
 async fn first_boot(site: &mut Site) -> Result<()> {
     let steps = [
@@ -87,8 +83,8 @@ async fn sideload(site: &mut Site) -> Result<()> {
     ];
     for (moment, sign, spread) in moments {
         let version = site.release + 1;
-        let stick = make_release(&site.desk, version).await?;
-        sticks::make(&site.desk, &stick, "fat", false).await?;
+        let stick = make_release(&site.workstation, version).await?;
+        sticks::make(&site.workstation, &stick, "fat", false).await?;
         site.note().await?;
         if let Some(sign) = sign {
             site.arm(vec![sign(version)], spread);
@@ -102,7 +98,7 @@ async fn sideload(site: &mut Site) -> Result<()> {
         site.outage(moment).await?;
 
         // The stick is gone when the power returns. An install that it has no result for may hold or not, but whole.
-        let result = site.desk.run(&format!("mtype -i {stick}.stick ::{stick}.hib.result")).await;
+        let result = site.workstation.run(&format!("mtype -i {stick}.stick ::{stick}.hib.result")).await;
         let acknowledged = sign.is_none() || result.is_ok_and(|result| result.contains(r#""ok": true"#));
         if acknowledged || site.installed().await? == u64::from(version) {
             site.release = version;
@@ -117,30 +113,30 @@ async fn swap(site: &mut Site) -> Result<()> {
         site.note().await?;
         site.arm(vec![Sign::Noise], spread);
         // A new instance has all of its memory to write. The command may outlast the power.
-        let restart = site.desk.command("exec hibernal restart ring -n hibernal-test")?;
-        let _restart = hibernal_hw_tests::Process::spawn(restart, &site.desk.path("restart.log"))?;
+        let restart = site.workstation.command("exec hibernal restart ring -n hibernal-test")?;
+        let _restart = hibernal_hw_tests::Process::spawn(restart, &site.workstation.path("restart.log"))?;
         site.outage(moment).await?;
         site.comes_back().await?;
     }
 
     let instance = "kubectl get --raw /apis/manage.hibernal.dev/v1alpha1/namespaces/hibernal-test/instances/ring";
     let asleep = format!("{instance} | grep Swapped");
-    patiently("the operator is swapped out", async || site.desk.run(&asleep).await).await?;
+    patiently("the operator is swapped out", async || site.workstation.run(&asleep).await).await?;
     site.note().await?;
     site.arm(vec![writes("/hibernal-test-out/last-words")], 1);
     let object =
         "{apiVersion: ring.hibernal.dev/v1, kind: TestResource, metadata: {name: last-words}, spec: {nonce: 1}}";
-    site.desk.write("wake.yaml", object)?;
-    site.desk.run("kubectl create --validate=false -n hibernal-test -f wake.yaml").await?;
+    site.workstation.write("wake.yaml", object)?;
+    site.workstation.run("kubectl create --validate=false -n hibernal-test -f wake.yaml").await?;
     site.outage("just after swapping in").await?;
     site.comes_back().await?;
     let copy = "kubectl get testresource last-words -n hibernal-test-out";
-    patiently("the interrupted work is done", async || site.desk.run(copy).await).await.map(drop)
+    patiently("the interrupted work is done", async || site.workstation.run(copy).await).await.map(drop)
 }
 
 async fn update(site: &mut Site) -> Result<()> {
-    let file = systems::make(&site.desk, NEXT, &[]).await?;
-    systems::stick(&site.desk, "update", &[&file]).await?;
+    let file = systems::make(&site.workstation, NEXT, &[]).await?;
+    systems::stick(&site.workstation, "update", &[&file]).await?;
     let old = verdict(site).await?;
 
     site.note().await?;
@@ -178,7 +174,7 @@ async fn update(site: &mut Site) -> Result<()> {
 /// The state of the operating system, once no update is under way.
 async fn verdict(site: &Site) -> Result<Value> {
     patiently("no update is under way", async || {
-        let device = site.desk.run("kubectl get --raw /apis/hibernal.dev/v1alpha1/devices/shed").await?;
+        let device = site.workstation.run("kubectl get --raw /apis/hibernal.dev/v1alpha1/devices/shed").await?;
         let os = serde_json::from_str::<Value>(&device)?["status"]["os"].take();
         ensure!(os["phase"] == "Idle" || os["phase"] == "RolledBack", "{os}");
         Ok(os)

@@ -4,37 +4,37 @@ use anyhow::{Result, ensure};
 use hibernal_hw_tests::Port;
 
 use crate::checks;
-use crate::desk::Desk;
 use crate::machine::{LEAN, Machine, image};
 use crate::ring::{self, patiently};
 use crate::systems::{self, FLASHED, NEXT};
+use crate::workstation::Workstation;
 
 #[tokio::test]
 async fn a_kept_update_is_taken_back_and_the_data_stays() -> Result<()> {
-    let (desk, port) = (Desk::new().await?, Port::reserve()?);
-    ring::bundle(&desk, "fleet/signing.key", "x86_64").await?;
+    let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
+    ring::bundle(&workstation, "fleet/signing.key", "x86_64").await?;
     let flags = format!("--name shed --bundle ring.hib --server {}", port.address());
-    desk.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
-    let update = systems::make(&desk, NEXT, &[]).await?;
+    workstation.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
+    let update = systems::make(&workstation, NEXT, &[]).await?;
     let managed =
-        async || patiently("the management API answers", async || desk.run("hibernal ls bundles").await).await;
+        async || patiently("the management API answers", async || workstation.run("hibernal ls bundles").await).await;
     let story = async |machine: &mut Machine| {
-        systems::reaches(&desk, "Idle", FLASHED).await?;
+        systems::reaches(&workstation, "Idle", FLASHED).await?;
         managed().await?;
-        desk.refuses("hibernal os rollback >&2", "holds no earlier version").await?;
-        let said = desk.run(&format!("hibernal os upgrade {update}")).await?;
+        workstation.refuses("hibernal os rollback >&2", "holds no earlier version").await?;
+        let said = workstation.run(&format!("hibernal os upgrade {update}")).await?;
         ensure!(said.contains(&format!("runs {NEXT} in slot B")), "{said}");
 
         managed().await?;
-        desk.run("kubectl create configmap since-the-update").await?;
-        let said = desk.run("hibernal os rollback").await?;
+        workstation.run("kubectl create configmap since-the-update").await?;
+        let said = workstation.run("hibernal os rollback").await?;
         ensure!(said.contains(&format!("runs {FLASHED} in slot A")), "{said}");
         machine.run("grep rauc.slot=A /proc/cmdline").await?;
-        desk.run("kubectl get configmap since-the-update").await?;
-        ring::works(&desk).await?;
-        let os = systems::reaches(&desk, "Idle", FLASHED).await?;
+        workstation.run("kubectl get configmap since-the-update").await?;
+        ring::works(&workstation).await?;
+        let os = systems::reaches(&workstation, "Idle", FLASHED).await?;
         ensure!(os["failure"].is_null() && os["previousVersion"].is_null(), "{os}");
         checks::no_unit_has_failed(machine).await
     };
-    Machine::new(&desk, &port, "", LEAN).await?.session(story).await
+    Machine::new(&workstation, &port, "", LEAN).await?.session(story).await
 }

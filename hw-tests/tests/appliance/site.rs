@@ -8,10 +8,10 @@ use hibernal_hw_tests::{Guest, Port, digest};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::desk::Desk;
 use crate::machine::{LEAN, Machine, image};
 use crate::ring::{SLOW, patiently};
 use crate::volatile::{Disk, Sign};
+use crate::workstation::Workstation;
 use crate::{checks, ring};
 
 /// The disk that is served. `disk.img` stays as it was flashed, for `hibernal vm` to look at.
@@ -20,7 +20,7 @@ const SERVED: &str = "-set drive.drive.file=nbd:unix:disk.socket -set drive.driv
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 
 pub struct Site {
-    pub desk: Desk,
+    pub workstation: Workstation,
     pub disk: Disk,
     pub random: fastrand::Rng,
     /// The version of the ring's bundle that the device must have.
@@ -35,37 +35,39 @@ pub struct Site {
 impl Site {
     /// Flashes a device, with release 1 as its first bundle. It is off.
     pub async fn new(seed: u64) -> Result<Self> {
-        let (desk, port) = (Desk::new().await?, Port::reserve()?);
-        let first = make_release(&desk, 1).await?;
+        let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
+        let first = make_release(&workstation, 1).await?;
         let flags = format!("--name shed --bundle {first}.hib --server {}", port.address());
-        desk.run(&format!("hibernal flash {} disk.img {flags}; cp --sparse=always disk.img {LIVE}", image()?)).await?;
-        let disk = Disk::serve(&desk.path(LIVE), &desk.path("disk.socket"))?;
+        workstation
+            .run(&format!("hibernal flash {} disk.img {flags}; cp --sparse=always disk.img {LIVE}", image()?))
+            .await?;
+        let disk = Disk::serve(&workstation.path(LIVE), &workstation.path("disk.socket"))?;
         let random = fastrand::Rng::with_seed(seed);
-        Ok(Self { desk, disk, random, release: 1, notes: Vec::new(), cuts: 0, port, machine: None })
+        Ok(Self { workstation, disk, random, release: 1, notes: Vec::new(), cuts: 0, port, machine: None })
     }
 
     /// Puts a newly flashed disk in the place of the device's. It must be off.
     pub async fn replace_disk(&self, flags: &str) -> Result<()> {
         let flash = format!("hibernal flash {} disk.img --yes --server {} {flags}", image()?, self.port.address());
-        self.desk.run(&format!("{flash}; cp --sparse=always disk.img {LIVE}")).await.map(drop)
+        self.workstation.run(&format!("{flash}; cp --sparse=always disk.img {LIVE}")).await.map(drop)
     }
 
     /// Where a partition is, counted from 1. The one after the last is the rest of the disk.
     pub async fn partition(&self, number: usize) -> Result<Range<u64>> {
-        let table: Value = serde_json::from_str(&self.desk.run("sfdisk --json disk.img").await?)?;
+        let table: Value = serde_json::from_str(&self.workstation.run("sfdisk --json disk.img").await?)?;
         let bounds = |entry: &Value| {
             let start = entry["start"].as_u64()?;
             Some(start * 512..(start + entry["size"].as_u64()?) * 512)
         };
         let all = &table["partitiontable"]["partitions"];
-        let end = self.desk.path(LIVE).metadata()?.len();
+        let end = self.workstation.path(LIVE).metadata()?.len();
         bounds(&all[number - 1]).or_else(|| Some(bounds(&all[number - 2])?.end..end)).context("no such partition")
     }
 
     /// The running machine. It is switched on if it is off.
     pub async fn machine(&mut self) -> Result<&mut Machine> {
         if self.machine.is_none() {
-            let mut machine = Machine::new(&self.desk, &self.port, "", &format!("{LEAN} {SERVED}")).await?;
+            let mut machine = Machine::new(&self.workstation, &self.port, "", &format!("{LEAN} {SERVED}")).await?;
             machine.monitor("cont", json!({})).await?;
             self.machine = Some(machine);
         }
@@ -99,8 +101,8 @@ impl Site {
     /// Has the API server store one more object.
     pub async fn note(&mut self) -> Result<()> {
         let name = format!("note-{:08x}", fastrand::u32(..));
-        self.desk.write("note.json", json!({"metadata": {"name": name}}).to_string())?;
-        self.desk.run(&format!("kubectl create --raw {CONFIG_MAPS} -f note.json")).await?;
+        self.workstation.write("note.json", json!({"metadata": {"name": name}}).to_string())?;
+        self.workstation.run(&format!("kubectl create --raw {CONFIG_MAPS} -f note.json")).await?;
         self.notes.push(name);
         Ok(())
     }
@@ -110,7 +112,7 @@ impl Site {
         self.machine().await?;
         let path = "/apis/manage.hibernal.dev/v1alpha1/bundles/hibernal-test";
         patiently("the device knows its bundle", async || {
-            let answer = self.desk.run(&format!("kubectl get --raw {path} --request-timeout 30s")).await?;
+            let answer = self.workstation.run(&format!("kubectl get --raw {path} --request-timeout 30s")).await?;
             let status = serde_json::from_str::<Value>(&answer)?["status"].take();
             status["version"].as_u64().filter(|_| status["busy"] == false).with_context(|| status.to_string())
         })
@@ -122,7 +124,8 @@ impl Site {
         let (installed, release) = (self.installed().await?, self.release);
         ensure!(installed == u64::from(release), "release {release} was acknowledged, and the device has {installed}");
         patiently("the release's objects, and no other's, are there", async || {
-            let list: Value = serde_json::from_str(&self.desk.run(&format!("kubectl get --raw {CONFIG_MAPS}")).await?)?;
+            let list: Value =
+                serde_json::from_str(&self.workstation.run(&format!("kubectl get --raw {CONFIG_MAPS}")).await?)?;
             let items = list["items"].as_array().into_iter().flatten();
             let mut names: Vec<_> = items.filter_map(|item| item["metadata"]["name"].as_str()).collect();
             let lost: Vec<_> = self.notes.iter().filter(|note| !names.contains(&note.as_str())).collect();
@@ -133,11 +136,11 @@ impl Site {
         })
         .await??;
         patiently("the release's module runs", async || {
-            let log = self.desk.run("hibernal logs ring -n hibernal-test").await?;
+            let log = self.workstation.run("hibernal logs ring -n hibernal-test").await?;
             log.contains(&Guest::Rust(release).marker()).then_some(()).context(log)
         })
         .await?;
-        ring::reconciles(&self.desk).await?;
+        ring::reconciles(&self.workstation).await?;
         checks::no_unit_has_failed(self.machine().await?).await?;
         println!("BACK after {} cuts, with release {release} and {} notes", self.cuts, self.notes.len());
         Ok(())
@@ -153,13 +156,14 @@ impl Site {
 }
 
 /// Makes a version of the ring's bundle, with a module and a ConfigMap that no other has. Gives the file's stem.
-pub async fn make_release(desk: &Desk, version: u16) -> Result<String> {
+pub async fn make_release(workstation: &Workstation, version: u16) -> Result<String> {
     let (module, name) = (Guest::Rust(version).module()?, format!("release-{version}"));
-    desk.write("ring.yaml", include_str!("ring.yaml").replace("DIGEST", &digest(&module)))?;
-    desk.write("ring.wasm", module)?;
-    desk.write("map.yaml", format!("{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}}}}}"))?;
+    workstation.write("ring.yaml", include_str!("ring.yaml").replace("DIGEST", &digest(&module)))?;
+    workstation.write("ring.wasm", module)?;
+    workstation.write("map.yaml", format!("{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}}}}}"))?;
     let flags = format!("--name hibernal-test --version {version} --module ring.wasm --precompile x86_64");
-    desk.run(&format!("hibernal bundle create --key fleet/signing.key --out {name}.hib {flags} ring.yaml map.yaml"))
+    workstation
+        .run(&format!("hibernal bundle create --key fleet/signing.key --out {name}.hib {flags} ring.yaml map.yaml"))
         .await?;
     Ok(name)
 }

@@ -3,15 +3,15 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::desk::Desk;
 use crate::machine::Machine;
 use crate::ring::patiently;
+use crate::workstation::Workstation;
 
 /// The folders at which the device mounts sticks, as a shell pattern.
 const MOUNTED: &str = "/var/lib/hibernal/sideload/sd*";
 
 /// Makes the stick `name` with `format` as its file system, and `name.hib` on it unless it is exFAT.
-pub async fn make(desk: &Desk, name: &str, format: &str, partitioned: bool) -> Result<()> {
+pub async fn make(workstation: &Workstation, name: &str, format: &str, partitioned: bool) -> Result<()> {
     let fill = match format {
         "fat" => format!("mkfs.vfat volume; mcopy -i volume {name}.hib ::"),
         "ntfs" => format!("mkntfs -qFf volume; ntfscp volume {name}.hib {name}.hib"),
@@ -22,7 +22,7 @@ pub async fn make(desk: &Desk, name: &str, format: &str, partitioned: bool) -> R
         true => format!("dd if=volume of={name}.stick bs=1M seek=1 conv=sparse; echo 2048,,c | sfdisk -q {name}.stick"),
         false => format!("mv volume {name}.stick"),
     };
-    desk.run(&format!("rm -f volume; truncate -s 32M volume; {fill}; {wrap}")).await.map(drop)
+    workstation.run(&format!("rm -f volume; truncate -s 32M volume; {fill}; {wrap}")).await.map(drop)
 }
 
 pub async fn plug(machine: &mut Machine, name: &str) -> Result<()> {
@@ -54,16 +54,16 @@ pub async fn installed(machine: &mut Machine, name: &str) -> Result<()> {
 }
 
 /// Installs a bundle from each file system, with or without a partition table, all plugged in at once.
-pub async fn each_kind_installs(desk: &Desk, machine: &mut Machine, partitioned: bool) -> Result<()> {
+pub async fn each_kind_installs(workstation: &Workstation, machine: &mut Machine, partitioned: bool) -> Result<()> {
     let formats = ["exfat", "fat", "ntfs", "ext4"];
     let names = formats.map(|format| format!("{format}-{}", if partitioned { "partition" } else { "whole" }));
     for (name, format) in names.iter().zip(formats) {
-        desk.small_bundle(name, "fleet/signing.key").await?;
-        make(desk, name, format, partitioned).await?;
+        workstation.small_bundle(name, "fleet/signing.key").await?;
+        make(workstation, name, format, partitioned).await?;
         plug(machine, name).await?;
         if format == "exfat" {
             // No tool writes exFAT without mounting it, so the device's own kernel fills this stick.
-            let bytes = desk.run(&format!("base64 -w0 {name}.hib")).await?;
+            let bytes = workstation.run(&format!("base64 -w0 {name}.hib")).await?;
             // The folder is there before the mount, and whoever enters it too soon stays under the stick.
             let enter = format!("mountpoint {MOUNTED} && cd {MOUNTED}");
             let fill = format!("{enter} && echo {bytes} | busybox base64 -d >new && mv new {name}.hib");
@@ -73,6 +73,6 @@ pub async fn each_kind_installs(desk: &Desk, machine: &mut Machine, partitioned:
     for name in &names {
         installed(machine, name).await?;
     }
-    desk.run(&format!("kubectl get configmap {}", names.join(" "))).await?;
+    workstation.run(&format!("kubectl get configmap {}", names.join(" "))).await?;
     pull(machine, &names.each_ref().map(String::as_str)).await
 }

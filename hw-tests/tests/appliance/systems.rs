@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use hibernal_hw_tests::repository;
 use serde_json::Value;
 
-use crate::desk::Desk;
 use crate::ring::patiently;
+use crate::workstation::Workstation;
 
 /// The test image's own version.
 pub const FLASHED: &str = env!("CARGO_PKG_VERSION");
@@ -21,8 +21,8 @@ const EMULATED: (&str, &str) = (
 );
 
 /// Builds the test image as `version`, with `files` over its root, and signs it. Gives the update's file name.
-pub async fn make(desk: &Desk, version: &str, files: &[(&str, &str)]) -> Result<String> {
-    let layer = desk.path(&format!("layer-{version}"));
+pub async fn make(workstation: &Workstation, version: &str, files: &[(&str, &str)]) -> Result<String> {
+    let layer = workstation.path(&format!("layer-{version}"));
     for (path, text) in [EMULATED].iter().chain(files) {
         fs::create_dir_all(layer.join(path).parent().context("no folder")?)?;
         fs::write(layer.join(path), text)?;
@@ -30,7 +30,7 @@ pub async fn make(desk: &Desk, version: &str, files: &[(&str, &str)]) -> Result<
     let programs = env::current_exe()?.ancestors().nth(2).context("the test is not in cargo's folder")?.to_owned();
     let (build, name) = (repository().join("image/debian/build"), format!("{version}.raucb"));
     let settings = format!("OS_VERSION={version} IMAGE_LAYER='{}'", layer.display());
-    desk.run(&format!(
+    workstation.run(&format!(
         "{settings} '{}' x86_64 test-apiserver '{}' next.img; hibernal os bundle next.img --out {name}; rm next.img",
         build.display(),
         programs.display()
@@ -40,19 +40,20 @@ pub async fn make(desk: &Desk, version: &str, files: &[(&str, &str)]) -> Result<
 }
 
 /// Makes the FAT stick `name`, for `sticks::plug`, with these files on it.
-pub async fn stick(desk: &Desk, name: &str, files: &[&str]) -> Result<()> {
+pub async fn stick(workstation: &Workstation, name: &str, files: &[&str]) -> Result<()> {
     let (stick, all) = (format!("{name}.stick"), files.join(" "));
     let size = format!("$(($(du -cm --apparent-size {all} | tail -n 1 | cut -f 1) + 64))M");
-    desk.run(&format!("rm -f {stick}; truncate -s {size} {stick}; mkfs.vfat {stick}; mcopy -i {stick} {all} ::"))
+    workstation
+        .run(&format!("rm -f {stick}; truncate -s {size} {stick}; mkfs.vfat {stick}; mcopy -i {stick} {all} ::"))
         .await?;
     Ok(())
 }
 
 /// Waits until the Device `shed` is in `phase` and runs `version`. Gives its `status.os`.
-pub async fn reaches(desk: &Desk, phase: &str, version: &str) -> Result<Value> {
+pub async fn reaches(workstation: &Workstation, phase: &str, version: &str) -> Result<Value> {
     patiently(&format!("the device is {phase} in {version}"), async || {
         let device =
-            desk.run("kubectl get --raw /apis/hibernal.dev/v1alpha1/devices/shed --request-timeout 30s").await?;
+            workstation.run("kubectl get --raw /apis/hibernal.dev/v1alpha1/devices/shed --request-timeout 30s").await?;
         let os = serde_json::from_str::<Value>(&device)?["status"]["os"].take();
         ensure!(os["phase"] == phase && os["version"] == version, "{os}");
         Ok(os)

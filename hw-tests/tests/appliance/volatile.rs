@@ -203,3 +203,7 @@ fn converse(mut stream: UnixStream, state: &Mutex<State>) -> io::Result<()> {
         }
     }
 }
+
+pub fn writes(text: &str) -> Sign {
+    Sign::Writes(text.into())
+}

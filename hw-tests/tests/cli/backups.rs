@@ -5,24 +5,24 @@ use std::os::unix::net::UnixListener;
 use std::sync::mpsc;
 
 use anyhow::{Result, ensure};
-use hibernal_errand::Errand;
 use hibernal_hw_tests::{Operator, files_under, output};
+use hibernal_privileged::Request;
 
 use crate::device::{ADDRESS, BASE_PATH, Device, GROUP, PORT, isolated};
 use crate::guests::{saying, stored};
 
-/// Starts a daemon whose backups have the file `state.db` as their datastore. Gives the errands that it asks for.
-async fn appliance() -> Result<(Device, mpsc::Receiver<Errand>)> {
+/// Starts a daemon whose backups have the file `state.db` as their datastore. Gives the requests that it asks for.
+async fn appliance() -> Result<(Device, mpsc::Receiver<Request>)> {
     let mut device = Device::prepare().await?;
     let (listener, datastore) = (UnixListener::bind(device.path("errands.sock"))?, device.path("state.db"));
-    let (asked, errands) = mpsc::channel();
+    let (asked, requests) = mpsc::channel();
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {
-            let _ = hibernal_errand::serve(&stream, &stream, |errand, reply| {
-                if errand == Errand::BackUp {
+            let _ = hibernal_privileged::serve(&stream, &stream, |request, reply| {
+                if request == Request::BackUp {
                     reply.file(File::open(&datastore).map_err(|_| "the datastore is damaged")?);
                 }
-                asked.send(errand).map_err(|error| error.to_string())
+                asked.send(request).map_err(|error| error.to_string())
             });
         }
     });
@@ -30,13 +30,13 @@ async fn appliance() -> Result<(Device, mpsc::Receiver<Errand>)> {
     device.host.env.push(("HIBERNAL_APPLIANCE".into(), device.host.dir().into()));
     device.host.args.push(format!("--manage-addr={ADDRESS}:{PORT}").into());
     device.restart().await?;
-    Ok((device, errands))
+    Ok((device, requests))
 }
 
 #[tokio::test]
 async fn a_backup_has_the_datastore_bundles_and_modules_and_only_an_administrator_backs_up_or_resets() -> Result<()> {
     isolated(async || {
-        let (device, errands) = appliance().await?;
+        let (device, requests) = appliance().await?;
         let (admin, module, out) = (&device.admin, saying("hello"), device.path("shed.tar.gz"));
         let operator = stored(Operator::new("default", "a", ""), &module).manifest();
         admin.run(&["push", &device.bundle("fleet", "site", 1, &module, &[operator]).await?]).await?.ok()?;
@@ -81,8 +81,8 @@ async fn a_backup_has_the_datastore_bundles_and_modules_and_only_an_administrato
         admin.run(&["reset", "shed"]).await?.fails("--yes")?;
         admin.run(&["reset", "barn", "--yes"]).await?.fails("barn")?;
         admin.run(&["reset", "shed", "--forget", "--yes"]).await?.says("shed restarts")?;
-        let resets: Vec<_> = errands.try_iter().filter(|errand| *errand != Errand::BackUp).collect();
-        ensure!(resets == [Errand::Reset { forget: true }], "{resets:?}");
+        let resets: Vec<_> = requests.try_iter().filter(|request| *request != Request::BackUp).collect();
+        ensure!(resets == [Request::Reset { forget: true }], "{resets:?}");
         Ok(())
     })
     .await

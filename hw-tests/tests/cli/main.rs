@@ -5,7 +5,6 @@
 
 mod backups;
 mod bundles;
-mod desk;
 mod device;
 mod guests;
 mod nodes;
@@ -18,3 +17,4 @@ mod release;
 mod rights;
 mod shipped;
 mod uploads;
+mod workstation;

@@ -8,8 +8,8 @@ use hibernal_hw_tests::{Operator, digest, eventually, files_under, http_get, rep
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::desk::Desk;
 use crate::device::{Device, isolated, text, until};
+use crate::workstation::Workstation;
 
 /// A fixture on a device of its own.
 struct Ported {
@@ -21,14 +21,14 @@ struct Ported {
 
 impl Ported {
     async fn prepare(name: &str) -> Result<Self> {
-        let (desk, source) = (Desk::new()?, repository().join("hw-tests/fixtures").join(name));
+        let (workstation, source) = (Workstation::new()?, repository().join("hw-tests/fixtures").join(name));
         let contents = || Vec::from_iter(files_under(&source).into_iter().map(|file| fs::read(file).ok()));
         let before = contents();
-        desk.run(".", &["build", "--package", ".", "--out", "built.wasm", text(&source)]).await?.ok()?;
+        workstation.run(".", &["build", "--package", ".", "--out", "built.wasm", text(&source)]).await?.ok()?;
         ensure!(contents() == before, "building changed the source");
 
         let device = Device::start(&["--disk-class=ssd"]).await?;
-        let built = fs::read(desk.path("built.wasm"))?;
+        let built = fs::read(workstation.path("built.wasm"))?;
         let url = device.host.add_module("operator.wasm", &built).await?;
         let module = text(&device.host.module_dir().join("operator.wasm")).to_owned();
         let converted =
@@ -176,7 +176,7 @@ async fn a_controller_runtime_operator_answers_its_webhook_from_swap_and_sleeps_
 
 #[tokio::test]
 async fn a_library_that_cannot_build_is_named_and_one_that_knows_only_the_older_port_works() -> Result<()> {
-    let desk = Desk::new()?;
+    let workstation = Workstation::new()?;
     for (file, content) in [
         ("app/go.mod", "module app\ngo 1.22\nrequire lib.test v1.2.3\nreplace lib.test => ../lib\n"),
         ("app/good/main.go", "package main\nimport \"lib.test/term\"\nfunc main() { term.Check() }\n"),
@@ -187,14 +187,14 @@ async fn a_library_that_cannot_build_is_named_and_one_that_knows_only_the_older_
         ("lib/term/term.go", "package term\nfunc Check() { check() }\n"),
         ("lib/term/term_js.go", "package term\nfunc check() {}\n"),
     ] {
-        fs::create_dir_all(desk.path(file).parent().context("a folder")?)?;
-        fs::write(desk.path(file), content)?;
+        fs::create_dir_all(workstation.path(file).parent().context("a folder")?)?;
+        fs::write(workstation.path(file), content)?;
     }
-    let build = async |package| desk.run("app", &["build", "--package", package, "--out", "../app.wasm"]).await;
+    let build = async |package| workstation.run("app", &["build", "--package", package, "--out", "../app.wasm"]).await;
     build("./bad")
         .await?
         .fails("lib.test/raw (lib.test v1.2.3)")?
         .fails("app/bad\n    -> lib.test\n    -> lib.test/raw")?;
-    ensure!(!desk.path("app.wasm").exists());
+    ensure!(!workstation.path("app.wasm").exists());
     build("./good").await?.says("app.wasm")
 }

@@ -7,8 +7,8 @@ use crate::server::Server;
 use crate::support::{Site, Workstation, assert_has, config, from_store};
 
 async fn publish(site: &Site, bundle: &[u8]) -> Result<String> {
-    site.desk.write("next.hib", bundle)?;
-    site.desk.hibernal("publish next.hib stable").await
+    site.workstation.write("next.hib", bundle)?;
+    site.workstation.hibernal("publish next.hib stable").await
 }
 
 /// Waits for two more polls, so that one has begun and ended from now on.
@@ -25,7 +25,7 @@ async fn polled(server: &Server) -> Result<()> {
 #[tokio::test]
 async fn a_device_follows_its_channel_through_an_outage_and_past_a_forgery() -> Result<()> {
     let mut site = Site::new().await?;
-    let server = Server::files(&site.go_online()?, site.desk.path(""), usize::MAX).await?;
+    let server = Server::files(&site.go_online()?, site.workstation.path(""), usize::MAX).await?;
     site.flag("--channel", server.url("stable"));
     site.flag("--channel-interval", "1s");
     let mut ring = Ring::create(&site.cluster, "ring", 1).await?;
@@ -33,7 +33,7 @@ async fn a_device_follows_its_channel_through_an_outage_and_past_a_forgery() -> 
     for id in 0..2 {
         let (module, version) = (site.ring_module(Guest::Rust(id)).await?, u64::from(id) + 1);
         let operator = from_store(ring.operator(0, ""), &module).manifest();
-        releases.push(site.desk.bundle("ring", version, &[&module], &[operator]).await?);
+        releases.push(site.workstation.bundle("ring", version, &[&module], &[operator]).await?);
     }
 
     publish(&site, &Workstation::new().await?.bundle("forged", 1, &[], &[config("forged", 1)]).await?).await?;

@@ -24,7 +24,7 @@ fn fetching(name: &str, url: &str, module: &[u8]) -> Operator {
 async fn a_module_arrives_over_a_link_that_keeps_dropping_and_then_runs_offline() -> Result<()> {
     let mut site = Site::new().await?;
     let module = site.ring_module(Guest::Rust(0)).await?;
-    let server = Server::files(&site.go_online()?, site.desk.path(""), module.len() / 4 + 1).await?;
+    let server = Server::files(&site.go_online()?, site.workstation.path(""), module.len() / 4 + 1).await?;
     site.restart().await?;
     let mut ring = Ring::create(&site.cluster, "ring", 2).await?;
     for hop in 0..2 {
@@ -53,7 +53,7 @@ async fn each_failed_download_says_why() -> Result<()> {
     let (authority, module) = (site.go_online()?, sleeper("a"));
     site.restart().await?;
     let other_address = Server::start(&authority, [127, 0, 0, 2].into(), async |_| status(StatusCode::OK)).await?;
-    let stranger = Server::files(&Authority::new("stranger")?, site.desk.path(""), usize::MAX).await?;
+    let stranger = Server::files(&Authority::new("stranger")?, site.workstation.path(""), usize::MAX).await?;
     let (away, body) = (other_address.url("a.wasm"), Bytes::from(module.clone()));
     let server = Server::start(&authority, Ipv4Addr::LOCALHOST, move |request| {
         let redirect = |to: &str| Response::builder().status(302).header(header::LOCATION, to).body(Bytes::new());
@@ -105,8 +105,8 @@ async fn each_failed_download_says_why() -> Result<()> {
 async fn loopback_is_refused_by_default_and_a_proxy_is_used() -> Result<()> {
     let mut site = Site::start().await?;
     let module = padded(sleeper("a"), 4096);
-    site.desk.write("a.wasm", &module)?;
-    let server = Server::files(&site.go_online()?, site.desk.path(""), usize::MAX).await?;
+    site.workstation.write("a.wasm", &module)?;
+    let server = Server::files(&site.go_online()?, site.workstation.path(""), usize::MAX).await?;
     let target = format!("localhost:{}", server.address.port());
     let operator = fetching("a", &format!("https://{target}/a.wasm"), &module).apply(&site.cluster).await?;
     assert_has(operator.not_ready(&site.cluster, "loopback").await?.message, "localhost is at");

@@ -111,7 +111,7 @@ fn kill_and_unplug(site: &mut Site) -> Result<()> {
 async fn release(site: &Site, version: u64, module: &[u8]) -> Result<Vec<u8>> {
     let configs = [config("settings", version), config(&format!("only-{version}"), version)];
     let operators = ["a", "b"].map(|name| stored(name, module).manifest());
-    site.desk.bundle("demo", version, &[module], &[configs, operators].concat()).await
+    site.workstation.bundle("demo", version, &[module], &[configs, operators].concat()).await
 }
 
 fn module(version: u64) -> Vec<u8> {

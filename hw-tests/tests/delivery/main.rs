@@ -2,6 +2,7 @@
 
 mod authoring;
 mod channel;
+mod compatibility;
 mod https;
 mod interruptions;
 mod precompiled;

@@ -35,7 +35,7 @@ async fn a_go_operator_starts_from_bundled_code_and_the_bundle_streams() -> Resu
     let mut suspended = operator.manifest();
     suspended["spec"]["suspend"] = true.into();
     builder.manifests([suspended.try_into().map_err(anyhow::Error::msg)?]);
-    builder.write("ring", 1, &SigningKey::read(&site.desk.path("site.key"))?, &mut bundle)?;
+    builder.write("ring", 1, &SigningKey::read(&site.workstation.path("site.key"))?, &mut bundle)?;
 
     // It arrives suspended, so that the peak is the install's alone. Writing 5 resets the peak to the present size.
     fs::write(format!("/proc/{}/clear_refs", site.host.pid()?), "5")?;
@@ -55,11 +55,11 @@ async fn a_go_operator_starts_from_bundled_code_and_the_bundle_streams() -> Resu
 async fn only_code_for_the_running_engine_is_taken() -> Result<()> {
     let mut site = small_board().await?;
     let create = async |site: &Site, name: &str, targets: &str| {
-        site.desk.write("a.wasm", sleeper(name))?;
-        site.desk.write("a.yaml", stored(name, &sleeper(name)).manifest().to_string())?;
+        site.workstation.write("a.wasm", sleeper(name))?;
+        site.workstation.write("a.yaml", stored(name, &sleeper(name)).manifest().to_string())?;
         let words = "bundle create --key site.key --out a.hib --version 1 --module a.wasm a.yaml";
-        let listing = site.desk.hibernal(&format!("{words} --name {name} --precompile {targets}")).await?;
-        anyhow::Ok((fs::read(site.desk.path("a.hib"))?, listing))
+        let listing = site.workstation.hibernal(&format!("{words} --name {name} --precompile {targets}")).await?;
+        anyhow::Ok((fs::read(site.workstation.path("a.hib"))?, listing))
     };
     let (both, listing) = create(&site, "both", "x86_64,aarch64").await?;
     assert_eq!(listing.matches("  code ").count(), 2, "{listing}");

@@ -14,7 +14,8 @@ async fn room_is_made_from_what_no_operator_and_no_rollback_needs() -> Result<()
     site.restart().await?;
     let modules: Vec<_> = (0..=5).map(|n| padded(sleeper(&format!("m{n}")), MIB)).collect();
     let install = async |site: &Site, version: usize| {
-        let bundle = site.desk.bundle("demo", version as u64, &[&modules[version]], &[config("settings", 0)]).await?;
+        let bundle =
+            site.workstation.bundle("demo", version as u64, &[&modules[version]], &[config("settings", 0)]).await?;
         site.sideload(&bundle, true).await
     };
     let has_code = |site: &Site, module: &[u8]| {
@@ -41,7 +42,8 @@ async fn room_is_made_from_what_no_operator_and_no_rollback_needs() -> Result<()
     assert!(site.has_module(&modules[2]), "nothing is collected while there is room");
 
     let large = padded(sleeper("large"), 3 * MIB);
-    let refusal = site.sideload(&site.desk.bundle("large", 1, &[&large], &[config("large", 0)]).await?, false).await?;
+    let refusal =
+        site.sideload(&site.workstation.bundle("large", 1, &[&large], &[config("large", 0)]).await?, false).await?;
     assert_has(refusal, "--store-quota");
     assert!(site.has_module(&modules[2]), "nothing is collected in vain");
 
@@ -49,7 +51,7 @@ async fn room_is_made_from_what_no_operator_and_no_rollback_needs() -> Result<()
     let used = ["modules", "code"].iter().flat_map(|name| files_under(&site.host.data_dir().join(name)));
     let used: u64 = used.map(|file| file.metadata().map_or(0, |metadata| metadata.len())).sum();
     let filler = padded(sleeper("filler"), (5.9 * f64::from(MIB)) as u32 - used as u32 + MIB + 1000);
-    site.sideload(&site.desk.bundle("filler", 1, &[&filler], &[config("filler", 0)]).await?, true).await?;
+    site.sideload(&site.workstation.bundle("filler", 1, &[&filler], &[config("filler", 0)]).await?, true).await?;
     let kept: Vec<_> = (1..=5).filter(|version| site.has_module(&modules[*version])).collect();
     assert_eq!(kept, [1, 3, 4, 5]);
     assert_eq!([&local, &modules[1], &modules[2]].map(|module| has_code(&site, module)), [true, true, false]);

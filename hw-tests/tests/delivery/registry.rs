@@ -41,7 +41,7 @@ impl Registry {
     /// With an authority it speaks TLS. `auth` is that section of its configuration.
     async fn start(site: &Site, authority: Option<&Authority>, auth: Value) -> Result<Self> {
         let port = Port::reserve()?;
-        let folder = site.desk.path(&format!("registry-{}", port.address().port()));
+        let folder = site.workstation.path(&format!("registry-{}", port.address().port()));
         fs::create_dir(&folder)?;
         let mut config = json!({
             "version": "0.1",
@@ -96,27 +96,30 @@ async fn published_and_mirrored_modules_are_pulled_with_a_secret_and_then_run_of
     let authority = site.go_online()?;
     site.restart().await?;
     let tokens = token_service(&authority).await?;
-    let passwords = json!({"htpasswd": {"realm": "origin", "path": site.desk.write("htpasswd", HTPASSWD)?}});
+    let passwords = json!({"htpasswd": {"realm": "origin", "path": site.workstation.write("htpasswd", HTPASSWD)?}});
     let origin = Registry::start(&site, Some(&authority), passwords).await?;
-    let bearer = json!({"realm": tokens.url("token"), "service": "mirror", "issuer": "tokens", "rootcertbundle": site.desk.path("ca.crt")});
+    let bearer = json!({"realm": tokens.url("token"), "service": "mirror", "issuer": "tokens", "rootcertbundle": site.workstation.path("ca.crt")});
     let mirror = Registry::start(&site, Some(&authority), json!({"token": bearer})).await?;
 
     let entry = json!({"auth": BASE64_STANDARD.encode(LOGIN)});
     let logins = json!({"auths": {&origin.host: entry, &mirror.host: entry}}).to_string();
-    site.desk.write("config.json", &logins)?;
+    site.workstation.write("config.json", &logins)?;
     let mut modules = Vec::new();
     for id in 0..2 {
         modules.push(site.ring_module(Guest::Rust(id)).await?);
         let words =
             format!("publish {} oci://{}/site/ring:v{id} --ca-file ca.crt", Guest::Rust(id).file_name(), origin.host);
-        assert_has(site.desk.hibernal(&words).await?, &digest(&modules[usize::from(id)]));
+        assert_has(site.workstation.hibernal(&words).await?, &digest(&modules[usize::from(id)]));
     }
 
-    fs::create_dir(site.desk.path("certificates"))?;
-    fs::copy(site.desk.path("ca.crt"), site.desk.path("certificates/ca.crt"))?;
+    fs::create_dir(site.workstation.path("certificates"))?;
+    fs::copy(site.workstation.path("ca.crt"), site.workstation.path("certificates/ca.crt"))?;
     let skopeo = async |words: String| {
         let mut command = tool("skopeo").await?;
-        command.current_dir(site.desk.path("")).env("XDG_DATA_HOME", site.desk.path("")).args(words.split_whitespace());
+        command
+            .current_dir(site.workstation.path(""))
+            .env("XDG_DATA_HOME", site.workstation.path(""))
+            .args(words.split_whitespace());
         output(command).await
     };
     let [from, to] = [&origin, &mirror].map(|registry| format!("docker://{}/site/ring:v1", registry.host));
@@ -162,8 +165,8 @@ async fn a_tag_keeps_its_meaning_until_the_operator_is_restarted() -> Result<()>
     site.restart().await?;
     let url = format!("oci://{}/site/a:latest", registry.host);
     let publish = async |site: &Site, module: &[u8]| {
-        site.desk.write("a.wasm", module)?;
-        site.desk.hibernal(&format!("publish a.wasm {url} --plain-http")).await
+        site.workstation.write("a.wasm", module)?;
+        site.workstation.hibernal(&format!("publish a.wasm {url} --plain-http")).await
     };
     let (first, second) = (sleeper("first"), sleeper("second"));
     publish(&site, &first).await?;

@@ -18,9 +18,9 @@ async fn installs_that_the_datastore_lost_come_back_and_deletions_by_hand_stay()
     other.namespace(DEMO).await?;
     let (old, new) = (sleeper("v1"), sleeper("v2"));
     let first = [stored("a", &old).manifest(), config("settings", 1), config("dropped", 1)];
-    site.sideload(&site.desk.bundle("demo", 1, &[&old], &first).await?, true).await?;
+    site.sideload(&site.workstation.bundle("demo", 1, &[&old], &first).await?, true).await?;
     // Its name sorts last, so it is the last to be mended.
-    site.sideload(&site.desk.bundle("other", 1, &[], &[config("unwanted", 1)]).await?, true).await?;
+    site.sideload(&site.workstation.bundle("other", 1, &[], &[config("unwanted", 1)]).await?, true).await?;
     site.cluster.delete(&config("unwanted", 1)).await?;
 
     // With no backup, the datastore is empty.
@@ -30,8 +30,8 @@ async fn installs_that_the_datastore_lost_come_back_and_deletions_by_hand_stay()
     ensure!(site.configured("dropped").await? == Some(1) && site.configured("unwanted").await? == Some(1));
 
     let second = [stored("a", &new).manifest(), config("settings", 2)];
-    site.sideload(&site.desk.bundle("demo", 2, &[&new], &second).await?, true).await?;
-    site.sideload(&site.desk.bundle("recent", 1, &[], &[config("recent", 1)]).await?, true).await?;
+    site.sideload(&site.workstation.bundle("demo", 2, &[&new], &second).await?, true).await?;
+    site.sideload(&site.workstation.bundle("recent", 1, &[], &[config("recent", 1)]).await?, true).await?;
 
     switch_datastore(&mut site, &mut other).await?;
     eventually("the last bundle to be back", async || {

@@ -6,7 +6,8 @@ use std::future::ready;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -51,7 +52,7 @@ impl Server {
     where
         F: Future<Output = Response<Bytes>> + Send,
     {
-        hibernal_delivery::install_tls_provider();
+        hibernal_tls::install_provider();
         let provider = CryptoProvider::get_default().expect("it was just installed").clone();
         let identity = authority.server(&[&ip.to_string(), "localhost"])?;
         let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];

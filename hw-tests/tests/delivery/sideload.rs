@@ -79,7 +79,7 @@ async fn a_stick_waits_for_the_api_server_and_brings_all_that_an_operator_needs(
         ),
         object("v1", "Namespace", "in", None, json!({})),
     ];
-    site.plug("RING.HIB", &site.desk.bundle("ring", 1, &[&module], &objects).await?)?;
+    site.plug("RING.HIB", &site.workstation.bundle("ring", 1, &[&module], &objects).await?)?;
     site.plug("A-note.hib", b"not a bundle")?;
 
     site.cluster.stop();
@@ -100,7 +100,7 @@ async fn a_sideloaded_operator_runs_again_after_a_reboot_without_the_stick() -> 
     let mut ring = Ring::create(&site.cluster, "ring", 1).await?;
     let module = site.ring_module(Guest::Rust(0)).await?;
     let operator = from_store(ring.operator(0, ""), &module);
-    let bundle = site.desk.bundle("ring", 1, &[&module], &[operator.manifest()]).await?;
+    let bundle = site.workstation.bundle("ring", 1, &[&module], &[operator.manifest()]).await?;
     site.sideload(&bundle, true).await?;
     ring.send().await?;
 
@@ -122,15 +122,15 @@ async fn a_sideloaded_operator_runs_again_after_a_reboot_without_the_stick() -> 
 #[tokio::test]
 async fn bad_bundles_and_repeats_change_nothing() -> Result<()> {
     let site = Site::start().await?;
-    site.sideload(&site.desk.demo(2).await?, true).await?;
+    site.sideload(&site.workstation.demo(2).await?, true).await?;
     let before = state(&site).await?;
 
-    let (next, module) = (site.desk.demo(3).await?, sleeper("v3"));
+    let (next, module) = (site.workstation.demo(3).await?, sleeper("v3"));
     let mut altered = next.clone();
     altered[next.len() - 60] ^= 1;
     let named = |name, objects: Vec<Value>| {
-        let (desk, module) = (&site.desk, &module);
-        async move { desk.bundle(name, 3, &[module], &[vec![config("settings", 3)], objects].concat()).await }
+        let (workstation, module) = (&site.workstation, &module);
+        async move { workstation.bundle(name, 3, &[module], &[vec![config("settings", 3)], objects].concat()).await }
     };
     let mut elsewhere = config("other", 3);
     elsewhere["metadata"]["namespace"] = "nowhere".into();
@@ -141,15 +141,15 @@ async fn bad_bundles_and_repeats_change_nothing() -> Result<()> {
         ("altered", altered, "altered"),
         ("truncated", next[..next.len() - 9].to_vec(), "truncated"),
         ("empty", Vec::new(), "truncated"),
-        ("replayed", site.desk.demo(1).await?, "older than version 2"),
-        ("reused", site.desk.bundle("demo", 2, &[], &[config("settings", 3)]).await?, "other contents"),
+        ("replayed", site.workstation.demo(1).await?, "older than version 2"),
+        ("reused", site.workstation.bundle("demo", 2, &[], &[config("settings", 3)]).await?, "other contents"),
         ("moduleless", named("demo", vec![stored("a", b"absent").manifest()]).await?, "not in the store"),
         ("homeless", named("demo", vec![elsewhere]).await?, r#"namespaces "nowhere" not found"#),
         ("kind", named("demo", vec![unknown_kind]).await?, "Pump p: the cluster does not serve this kind"),
         ("field", named("other", vec![unknown_field]).await?, "spek"),
         ("invalid", named("demo", vec![config("Not_A_Name", 3)]).await?, "Not_A_Name"),
     ];
-    site.plug("again.hib", &site.desk.demo(2).await?)?;
+    site.plug("again.hib", &site.workstation.demo(2).await?)?;
     for (name, bundle, _) in &refused {
         site.plug(&format!("{name}.hib"), bundle)?;
     }
@@ -174,17 +174,18 @@ async fn bad_bundles_and_repeats_change_nothing() -> Result<()> {
 #[tokio::test]
 async fn keys_are_trusted_by_flag_alone_and_can_be_rotated() -> Result<()> {
     let (mut site, successor) = (Site::new().await?, Workstation::new().await?);
-    let settings =
-        async |desk: &Workstation, version| desk.bundle("demo", version, &[], &[config("settings", version)]).await;
+    let settings = async |workstation: &Workstation, version| {
+        workstation.bundle("demo", version, &[], &[config("settings", version)]).await
+    };
     let trusting = std::mem::replace(&mut site.host.args, vec!["--sideload-dir".into(), site.stick.clone().into()]);
     site.restart().await?;
-    assert_has(site.sideload(&settings(&site.desk, 1).await?, false).await?, "no signing key is trusted");
+    assert_has(site.sideload(&settings(&site.workstation, 1).await?, false).await?, "no signing key is trusted");
 
     site.host.args = trusting;
     site.flag("--trust", successor.path("site.pub"));
     // By name, version 10 would come first and make version 9 a replay.
     site.plug("10.hib", &settings(&successor, 10).await?)?;
-    site.plug("9.hib", &settings(&site.desk, 9).await?)?;
+    site.plug("9.hib", &settings(&site.workstation, 9).await?)?;
     site.restart().await?;
     site.result("9.hib", true).await?;
     site.result("10.hib", true).await?;
@@ -200,11 +201,11 @@ async fn the_previous_version_returns_when_the_new_module_does_not_run() -> Resu
         wat::parse_str(r#"(module (memory (export "memory") 1) (func (export "_start") unreachable))"#)?,
     );
     let first = [stored("a", &good).manifest(), stored("dropped", &good).manifest(), config("settings", 1)];
-    site.sideload(&site.desk.bundle("demo", 1, &[&good], &first).await?, true).await?;
+    site.sideload(&site.workstation.bundle("demo", 1, &[&good], &first).await?, true).await?;
     site.cluster.apply(&config("by-hand", 0)).await?;
 
     let second = [stored("a", &bad).manifest(), config("settings", 2), config("by-hand", 2), config("new", 2)];
-    site.plug("bad.hib", &site.desk.bundle("demo", 2, &[&bad], &second).await?)?;
+    site.plug("bad.hib", &site.workstation.bundle("demo", 2, &[&bad], &second).await?)?;
     let reason = site.result("bad.hib", false).await?;
     assert_has(&reason, "version 2 of demo was undone, and version 1 stays: WasmOperator demo/a did not become Ready");
     site.runs("a", &good).await?;
@@ -222,7 +223,7 @@ async fn the_previous_version_returns_when_the_new_module_does_not_run() -> Resu
     assert_eq!(state(&site).await?.0, before);
 
     // Its number is free for a corrected bundle, which also takes away what it no longer has.
-    site.sideload(&site.desk.demo(2).await?, true).await?;
+    site.sideload(&site.workstation.demo(2).await?, true).await?;
     site.runs("a", &sleeper("v2")).await?;
     assert!(site.cluster.get(&first[1]).await.is_err());
     Ok(())

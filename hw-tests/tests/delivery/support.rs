@@ -73,7 +73,7 @@ impl Workstation {
 pub struct Site {
     pub host: Host,
     pub cluster: ControlPlane,
-    pub desk: Workstation,
+    pub workstation: Workstation,
     pub stick: PathBuf,
 }
 
@@ -86,11 +86,11 @@ impl Site {
 
     /// A site whose daemon has not been started.
     pub async fn new() -> Result<Self> {
-        let (cluster, desk) = (ControlPlane::start().await?, Workstation::new().await?);
+        let (cluster, workstation) = (ControlPlane::start().await?, Workstation::new().await?);
         cluster.namespace(DEMO).await?;
-        let mut this = Self { host: Host::new(&cluster)?, stick: desk.path("stick"), cluster, desk };
+        let mut this = Self { host: Host::new(&cluster)?, stick: workstation.path("stick"), cluster, workstation };
         fs::create_dir(&this.stick)?;
-        this.flag("--trust", this.desk.path("site.pub"));
+        this.flag("--trust", this.workstation.path("site.pub"));
         this.flag("--sideload-dir", this.stick.clone());
         this.host.env.push(("NO_PROXY".into(), "*".into()));
         Ok(this)
@@ -107,7 +107,7 @@ impl Site {
 
     /// Puts a bundle on the stick, whole at once.
     pub fn plug(&self, name: &str, bundle: &[u8]) -> Result<()> {
-        Ok(fs::rename(self.desk.write("copying", bundle)?, self.stick.join(name))?)
+        Ok(fs::rename(self.workstation.write("copying", bundle)?, self.stick.join(name))?)
     }
 
     /// Waits for a bundle's result file, checks its `ok`, and returns its reason.
@@ -175,7 +175,7 @@ impl Site {
     /// A ring module, whose compiled code the daemon is given so that the test need not wait for it.
     pub async fn ring_module(&self, guest: Guest) -> Result<Vec<u8>> {
         let module = guest.module()?;
-        self.host.seed_code(&self.desk.write(&guest.file_name(), &module)?).await?;
+        self.host.seed_code(&self.workstation.write(&guest.file_name(), &module)?).await?;
         Ok(module)
     }
 
@@ -252,7 +252,7 @@ impl Site {
     /// Makes a private authority, whose certificate is `ca.crt`, and lets the daemon download from 127.0.0.1.
     pub fn go_online(&mut self) -> Result<Authority> {
         let authority = Authority::new("site")?;
-        self.flag("--download-ca", self.desk.write("ca.crt", authority.identity().certificate)?);
+        self.flag("--download-ca", self.workstation.write("ca.crt", authority.identity().certificate)?);
         self.flag("--allow-destination", "127.0.0.1/32");
         Ok(authority)
     }

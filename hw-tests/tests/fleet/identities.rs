@@ -4,45 +4,45 @@ use anyhow::{Context, Result};
 use hibernal_config::{Config, Role, Seed};
 use hibernal_hw_tests::{ControlPlane, ControlPlaneOptions, Port, Process, eventually};
 
-use crate::desk::Desk;
+use crate::workstation::Workstation;
 
 /// Enrols a device, and gives the printed path.
-async fn add(desk: &Desk, flags: &str) -> Result<String> {
-    desk.run(&configure(flags)).await
+async fn add(workstation: &Workstation, flags: &str) -> Result<String> {
+    workstation.run(&configure(flags)).await
 }
 
 fn configure(flags: &str) -> String {
     format!("hibernal configure \"$(mktemp -dp .)\" {flags}")
 }
 
-fn device(desk: &Desk, name: &str) -> Result<Config> {
-    Ok(Config::read(&desk.path(&format!("fleet/devices/{name}/hibernal.yaml")))?)
+fn device(workstation: &Workstation, name: &str) -> Result<Config> {
+    Ok(Config::read(&workstation.path(&format!("fleet/devices/{name}/hibernal.yaml")))?)
 }
 
-fn seed(desk: &Desk, name: &str) -> Result<Seed> {
-    device(desk, name)?.seed.context("no seed")
+fn seed(workstation: &Workstation, name: &str) -> Result<Seed> {
+    device(workstation, name)?.seed.context("no seed")
 }
 
-async fn servers(desk: &Desk) -> Result<String> {
-    desk.run("kubectl config view -o jsonpath='{.clusters[*].cluster.server}'").await
+async fn servers(workstation: &Workstation) -> Result<String> {
+    workstation.run("kubectl config view -o jsonpath='{.clusters[*].cluster.server}'").await
 }
 
 /// Runs kube-apiserver with the files that a device would have, beside a control plane whose etcd it borrows.
 #[tokio::test]
 async fn a_real_api_server_takes_the_seed_and_its_kubeconfigs() -> Result<()> {
-    let (desk, port) = (Desk::new().await?, Port::reserve()?);
+    let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
     let lender = ControlPlane::start_with(ControlPlaneOptions { needs_etcd: true, ..Default::default() }).await?;
     let address = port.address();
-    add(&desk, &format!("--name shed --server {address}")).await?;
-    add(&desk, &format!("--name barn --server {address}")).await?;
-    let shed = seed(&desk, "shed")?;
+    add(&workstation, &format!("--name shed --server {address}")).await?;
+    add(&workstation, &format!("--name barn --server {address}")).await?;
+    let shed = seed(&workstation, "shed")?;
     let until = std::time::SystemTime::now() + std::time::Duration::from_secs(3600);
-    let serving = shed.authority("server-ca")?.server(&device(&desk, "shed")?.server_names(), until)?;
-    desk.write("serving.pem", serving.certificate + &serving.key)?;
+    let serving = shed.authority("server-ca")?.server(&device(&workstation, "shed")?.server_names(), until)?;
+    workstation.write("serving.pem", serving.certificate + &serving.key)?;
     for file in ["client-ca.crt", "service.key"] {
-        desk.write(file, shed.file(file)?)?;
+        workstation.write(file, shed.file(file)?)?;
     }
-    let command = desk.command(&format!(
+    let command = workstation.command(&format!(
         "exec kube-apiserver --etcd-servers={} --etcd-prefix=/seeded --bind-address=127.0.0.1 --secure-port={} \
         --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --authorization-mode=RBAC \
         --tls-cert-file=serving.pem --tls-private-key-file=serving.pem --client-ca-file=client-ca.crt \
@@ -51,116 +51,124 @@ async fn a_real_api_server_takes_the_seed_and_its_kubeconfigs() -> Result<()> {
         lender.etcd_url().context("no etcd")?,
         address.port()
     ))?;
-    let mut server = Process::spawn(command, &desk.path("server.log"))?;
-    server.serving("the API server", async || desk.run("kubectl get --raw /readyz").await.map(drop)).await?;
-    eventually("a ServiceAccount", async || desk.run("kubectl create serviceaccount robot").await).await?;
+    let mut server = Process::spawn(command, &workstation.path("server.log"))?;
+    server.serving("the API server", async || workstation.run("kubectl get --raw /readyz").await.map(drop)).await?;
+    eventually("a ServiceAccount", async || workstation.run("kubectl create serviceaccount robot").await).await?;
 
     let whoami = "auth whoami -o jsonpath='{.status.userInfo.username} {.status.userInfo.groups[0]}'";
     let as_robot = format!(
         "cp fleet/kubeconfig robot; kubectl --kubeconfig robot config unset users >&2
         kubectl --kubeconfig robot --token \"$(kubectl create token robot)\" {whoami}"
     );
-    assert_eq!(desk.run(&as_robot).await?, "system:serviceaccount:default:robot system:serviceaccounts");
-    desk.refuses("kubectl --context barn get namespaces", "certificate is valid for shed").await?;
+    assert_eq!(workstation.run(&as_robot).await?, "system:serviceaccount:default:robot system:serviceaccounts");
+    workstation.refuses("kubectl --context barn get namespaces", "certificate is valid for shed").await?;
 
-    add(&desk, &format!("--name shed --replace --address 10.0.0.1/24 --server {address}")).await?;
-    add(&desk, "--name worker --join shed").await?;
-    let own = seed(&desk, "worker")?.daemon.context("the agent has no credential")?;
-    desk.write("agent.pem", own.certificate + &own.key)?;
-    desk.write("agent-ca.pem", own.server_authority)?;
+    add(&workstation, &format!("--name shed --replace --address 10.0.0.1/24 --server {address}")).await?;
+    add(&workstation, "--name worker --join shed").await?;
+    let own = seed(&workstation, "worker")?.daemon.context("the agent has no credential")?;
+    workstation.write("agent.pem", own.certificate + &own.key)?;
+    workstation.write("agent-ca.pem", own.server_authority)?;
     let as_agent = "--client-certificate agent.pem --client-key agent.pem --certificate-authority agent-ca.pem";
     let as_agent = format!("kubectl --kubeconfig /dev/null -s https://{address} --tls-server-name shed {as_agent}");
-    assert_eq!(desk.run(&format!("{as_agent} {whoami}")).await?, "hibernald:worker hibernal:nodes");
+    assert_eq!(workstation.run(&format!("{as_agent} {whoami}")).await?, "hibernald:worker hibernal:nodes");
 
-    let before = desk.read("fleet/devices/shed/kubeconfig")?;
-    desk.run("hibernal kubeconfig; hibernal kubeconfig shed --user ada --group field --out ada").await?;
-    assert_ne!(desk.read("fleet/devices/shed/kubeconfig")?, before);
-    assert_eq!(desk.run(&format!("kubectl {whoami}")).await?, "hibernal-admin system:masters");
-    assert_eq!(desk.run(&format!("kubectl --kubeconfig ada {whoami}")).await?, "ada field");
-    desk.refuses("kubectl --kubeconfig ada get secrets", "forbidden").await?;
-    desk.refuses("hibernal --kubeconfig ada ls", "forbidden").await?;
-    desk.refuses("hibernal kubeconfig shed --out ada", "ada exists").await?;
-    desk.run("hibernal kubeconfig shed --valid-for 1s --out brief").await?;
-    eventually("expiry", async || desk.refuses("kubectl --kubeconfig brief get namespaces", "logged in").await).await
+    let before = workstation.read("fleet/devices/shed/kubeconfig")?;
+    workstation.run("hibernal kubeconfig; hibernal kubeconfig shed --user ada --group field --out ada").await?;
+    assert_ne!(workstation.read("fleet/devices/shed/kubeconfig")?, before);
+    assert_eq!(workstation.run(&format!("kubectl {whoami}")).await?, "hibernal-admin system:masters");
+    assert_eq!(workstation.run(&format!("kubectl --kubeconfig ada {whoami}")).await?, "ada field");
+    workstation.refuses("kubectl --kubeconfig ada get secrets", "forbidden").await?;
+    workstation.refuses("hibernal --kubeconfig ada ls", "forbidden").await?;
+    workstation.refuses("hibernal kubeconfig shed --out ada", "ada exists").await?;
+    workstation.run("hibernal kubeconfig shed --valid-for 1s --out brief").await?;
+    eventually("expiry", async || workstation.refuses("kubectl --kubeconfig brief get namespaces", "logged in").await)
+        .await
 }
 
 #[tokio::test]
 async fn a_name_is_taken_once_and_a_replacement_keeps_its_keys() -> Result<()> {
-    let desk = Desk::new().await?;
-    add(&desk, "--name shed --address 192.168.1.20/24").await?;
-    let first = seed(&desk, "shed")?;
-    desk.refuses(&configure("--name shed"), "add --replace").await?;
-    desk.refuses(&configure("--name barn --config fleet/devices/shed/hibernal.yaml"), "another device's secrets")
+    let workstation = Workstation::new().await?;
+    add(&workstation, "--name shed --address 192.168.1.20/24").await?;
+    let first = seed(&workstation, "shed")?;
+    workstation.refuses(&configure("--name shed"), "add --replace").await?;
+    workstation
+        .refuses(&configure("--name barn --config fleet/devices/shed/hibernal.yaml"), "another device's secrets")
         .await?;
-    add(&desk, "--name shed --replace").await?;
-    assert_eq!(seed(&desk, "shed")?.tls, first.tls);
-    assert_eq!(servers(&desk).await?, "https://192.168.1.20:6443");
-    add(&desk, "--name shed --replace --new-keys").await?;
-    let second = seed(&desk, "shed")?;
+    add(&workstation, "--name shed --replace").await?;
+    assert_eq!(seed(&workstation, "shed")?.tls, first.tls);
+    assert_eq!(servers(&workstation).await?, "https://192.168.1.20:6443");
+    add(&workstation, "--name shed --replace --new-keys").await?;
+    let second = seed(&workstation, "shed")?;
     assert!(second.token != first.token && second.tls.iter().all(|(path, text)| first.tls[path] != *text));
     Ok(())
 }
 
 #[tokio::test]
 async fn devices_made_at_once_all_reach_the_fleets_kubeconfig() -> Result<()> {
-    let desk = Desk::new().await?;
+    let workstation = Workstation::new().await?;
     let flags: Vec<_> = ["a", "b", "c", "no"].iter().map(|name| format!("--name {name}")).collect();
-    futures::future::try_join_all(flags.iter().map(|flags| add(&desk, flags))).await?;
-    desk.run("kubectl config use-context no; hibernal kubeconfig b --server fd00::7; hibernal kubeconfig").await?;
+    futures::future::try_join_all(flags.iter().map(|flags| add(&workstation, flags))).await?;
+    workstation
+        .run("kubectl config use-context no; hibernal kubeconfig b --server fd00::7; hibernal kubeconfig")
+        .await?;
     let expected = "https://a.local:6443 https://[fd00::7]:6443 https://c.local:6443 https://no.local:6443";
-    assert_eq!(servers(&desk).await?, expected);
-    assert_eq!(desk.run("kubectl config current-context").await?, "no");
-    desk.run("echo '{' | tee fleet/devices/a/kubeconfig >fleet/devices/c/kubeconfig; hibernal kubeconfig").await?;
-    assert_eq!(servers(&desk).await?, expected);
+    assert_eq!(servers(&workstation).await?, expected);
+    assert_eq!(workstation.run("kubectl config current-context").await?, "no");
+    workstation
+        .run("echo '{' | tee fleet/devices/a/kubeconfig >fleet/devices/c/kubeconfig; hibernal kubeconfig")
+        .await?;
+    assert_eq!(servers(&workstation).await?, expected);
     Ok(())
 }
 
 #[tokio::test]
 async fn devices_join_the_cluster_that_they_name() -> Result<()> {
-    let desk = Desk::new().await?;
-    add(&desk, "--name one --role server --address 10.0.0.1/24").await?;
-    add(&desk, "--name two --role server --address 10.0.0.2/24 --join one").await?;
-    assert_eq!(add(&desk, "--name worker --join two").await?, "fleet/devices/one/kubeconfig");
-    let (first, worker) = (seed(&desk, "one")?, device(&desk, "worker")?);
+    let workstation = Workstation::new().await?;
+    add(&workstation, "--name one --role server --address 10.0.0.1/24").await?;
+    add(&workstation, "--name two --role server --address 10.0.0.2/24 --join one").await?;
+    assert_eq!(add(&workstation, "--name worker --join two").await?, "fleet/devices/one/kubeconfig");
+    let (first, worker) = (seed(&workstation, "one")?, device(&workstation, "worker")?);
     assert_eq!((worker.role, worker.join.as_deref()), (Role::Agent, Some("https://10.0.0.2:6443")));
-    assert_eq!(seed(&desk, "worker")?.token, first.for_joining(Role::Agent)?.token);
-    assert_eq!(seed(&desk, "two")?.token, first.for_joining(Role::Server)?.token);
-    assert_eq!(servers(&desk).await?, "https://10.0.0.1:6443 https://10.0.0.2:6443");
-    desk.refuses("hibernal kubeconfig worker", "is an agent").await?;
+    assert_eq!(seed(&workstation, "worker")?.token, first.for_joining(Role::Agent)?.token);
+    assert_eq!(seed(&workstation, "two")?.token, first.for_joining(Role::Server)?.token);
+    assert_eq!(servers(&workstation).await?, "https://10.0.0.1:6443 https://10.0.0.2:6443");
+    workstation.refuses("hibernal kubeconfig worker", "is an agent").await?;
 
     // The server's token would fetch the authorities' keys from k3s.
-    let given = desk.read("fleet/devices/worker/hibernal.yaml")?;
+    let given = workstation.read("fleet/devices/worker/hibernal.yaml")?;
     let keys = first.tls.iter().filter(|(path, _)| path.ends_with(".key")).filter_map(|(_, pem)| pem.lines().nth(2));
     assert!(keys.chain([first.token.as_str()]).all(|secret| !given.contains(secret)));
 
-    add(&desk, "--name leased").await?;
-    desk.refuses(&configure("--name x --join leased"), "leased uses DHCP").await?;
+    add(&workstation, "--name leased").await?;
+    workstation.refuses(&configure("--name x --join leased"), "leased uses DHCP").await?;
 
     // Another site uses the same address.
-    add(&desk, "--name elsewhere --address 10.0.0.1/24").await?;
-    desk.write("agent.yaml", "{name: late, role: agent, join: 'https://10.0.0.1:6443'}")?;
-    desk.refuses(&configure("--config agent.yaml"), "several clusters").await?;
-    desk.refuses(&configure("--name x --role server --address 10.0.0.3/24 --join elsewhere"), "only agents").await?;
-    desk.refuses(&configure("--name elsewhere --replace --join one"), "the only keys").await
+    add(&workstation, "--name elsewhere --address 10.0.0.1/24").await?;
+    workstation.write("agent.yaml", "{name: late, role: agent, join: 'https://10.0.0.1:6443'}")?;
+    workstation.refuses(&configure("--config agent.yaml"), "several clusters").await?;
+    workstation
+        .refuses(&configure("--name x --role server --address 10.0.0.3/24 --join elsewhere"), "only agents")
+        .await?;
+    workstation.refuses(&configure("--name elsewhere --replace --join one"), "the only keys").await
 }
 
 #[tokio::test]
 async fn a_tunnel_gets_a_key_that_wg_agrees_with() -> Result<()> {
-    let desk = crate::small_image::desk_with_image().await?;
-    let hub = desk.run("wg genkey | wg pubkey").await?;
+    let workstation = crate::small_image::desk_with_image().await?;
+    let hub = workstation.run("wg genkey | wg pubkey").await?;
     let tunnel = format!("{{address: 10.99.0.2/24, peer: {{publicKey: {hub}, endpoint: 'vpn.example.com:51820'}}}}");
-    desk.write("shed.yaml", format!("name: shed\nwireguard: {tunnel}"))?;
-    add(&desk, "--config shed.yaml").await?;
-    let key = || device(&desk, "shed")?.wireguard.and_then(|tunnel| tunnel.private_key).context("no key");
+    workstation.write("shed.yaml", format!("name: shed\nwireguard: {tunnel}"))?;
+    add(&workstation, "--config shed.yaml").await?;
+    let key = || device(&workstation, "shed")?.wireguard.and_then(|tunnel| tunnel.private_key).context("no key");
     let first = key()?;
-    let public = desk.run(&format!("echo {first} | wg pubkey")).await?;
+    let public = workstation.run(&format!("echo {first} | wg pubkey")).await?;
     let section = format!("# shed\n[Peer]\nPublicKey = {public}\nAllowedIPs = 10.99.0.2/32\n");
-    assert_eq!(desk.read("fleet/devices/shed/wireguard-peer.conf")?, section);
-    assert_eq!(servers(&desk).await?, "https://10.99.0.2:6443");
-    desk.refuses(&configure("--config shed.yaml --name barn"), "shed has 10.99.0.2 at the same peer").await?;
-    add(&desk, "--config shed.yaml --replace").await?;
+    assert_eq!(workstation.read("fleet/devices/shed/wireguard-peer.conf")?, section);
+    assert_eq!(servers(&workstation).await?, "https://10.99.0.2:6443");
+    workstation.refuses(&configure("--config shed.yaml --name barn"), "shed has 10.99.0.2 at the same peer").await?;
+    add(&workstation, "--config shed.yaml --replace").await?;
     assert_eq!(key()?, first);
-    add(&desk, "--name shed --replace --new-keys").await?;
+    add(&workstation, "--name shed --replace --new-keys").await?;
     assert_ne!(key()?, first);
     Ok(())
 }

@@ -144,7 +144,7 @@ async fn call(address: SocketAddr, config: &Value) -> Result<CertificateDer<'sta
     let bundle = BASE64_STANDARD.decode(config["caBundle"].as_str().context("there is no caBundle")?)?;
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&bundle).flatten());
-    let tls = rustls::ClientConfig::builder_with_provider(hibernal_net::tls_provider());
+    let tls = rustls::ClientConfig::builder_with_provider(hibernal_tls::provider());
     let tls = Arc::new(tls.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth());
     let name = format!("secure.{NAMESPACE}.svc").try_into()?;
     let stream = tokio_rustls::TlsConnector::from(tls).connect(name, TcpStream::connect(address).await?).await?;

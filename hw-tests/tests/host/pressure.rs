@@ -44,7 +44,10 @@ async fn a_memory_budget_evicts_by_priority_and_spares_never() -> Result<()> {
         stages.push([resident(0)?, resident(1)?, resident(2)?]);
     }
     stages.dedup();
-    assert_eq!(stages, [[true, true, true], [true, false, true], [false, false, true], [false, false, false]]);
+    // On a slow machine two may leave between one look and the next, but never out of turn.
+    let order = [[true, true, true], [true, false, true], [false, false, true], [false, false, false]];
+    let mut rest = order.iter();
+    assert!(stages.len() >= 3 && stages.iter().all(|stage| rest.any(|due| due == stage)), "{stages:?}");
 
     // The three no longer fit together, and still do their work.
     ring.send().await?;

@@ -12,7 +12,7 @@ const OUTAGE: Duration = Duration::from_secs(22);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_lone_node_needs_no_lease_until_another_joins() -> Result<()> {
-    let mut site = Site::new(&["a", "b", "desk"], 4).await?;
+    let mut site = Site::new(&["a", "b", "workstation"], 4).await?;
     let rights = give_own_rights(&mut site, 1).await?;
     site.start(0).await?;
     site.deploy().await?;
@@ -49,10 +49,10 @@ async fn select(site: &mut Site, hop: usize, selector: Value) -> Result<()> {
 async fn a_visitor_runs_what_names_it(site: &mut Site) -> Result<()> {
     site.nodes[2].host.args.push("--visitor".into());
     site.start(2).await?;
-    select(site, 3, json!({"kubernetes.io/hostname": "desk"})).await?;
+    select(site, 3, json!({"kubernetes.io/hostname": "workstation"})).await?;
     site.placed("the visitor to run its operator", |places| places == [0, 0, 0, 2]).await?;
     assert!(site.nodes[2].host.terminate().await?.success());
-    site.operators[3].not_ready(&site.cluster, "kubernetes.io/hostname=desk").await?;
+    site.operators[3].not_ready(&site.cluster, "kubernetes.io/hostname=workstation").await?;
     select(site, 3, Value::Null).await?;
     site.placed("it to come back", |places| places == [0; 4]).await?;
     site.members(&["a"]).await

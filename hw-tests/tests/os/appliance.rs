@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_errand::os::{Failure, Release, Report, Staged, Trial};
-use hibernal_errand::{Errand, serve};
+use hibernal_bundle::os::Release;
 use hibernal_hw_tests::{ControlPlane, Host, dist, eventually};
+use hibernal_privileged::{Failure, Report, Request, Staged, Trial, serve};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -21,21 +21,21 @@ pub struct Appliance {
 
 fn publish(folder: &Path, report: &Report) {
     let json = serde_json::to_vec(report).expect("it is plain data");
-    hibernal_bundle::write_atomically(&folder.join(Report::FILE), &json).expect("the folder is writable");
+    hibernal_base::file::write_atomically(&folder.join(Report::FILE), &json).expect("the folder is writable");
 }
 
-fn step(report: &mut Report, errand: Errand) -> Result<(), String> {
-    match errand {
-        Errand::InstallOs { file, urgent, .. } => {
+fn step(report: &mut Report, request: Request) -> Result<(), String> {
+    match request {
+        Request::InstallOs { file, urgent, .. } => {
             let release = Release::of_update(&file)?;
             release.check_follows(&report.running)?;
             report.staged = Some(Staged { release, urgent });
         }
-        Errand::StagePreviousOs { .. } => {
+        Request::StagePreviousOs { .. } => {
             report.staged = report.previous.clone().map(|release| Staged { release, urgent: true });
         }
-        Errand::CancelOs => report.staged = None,
-        Errand::SwitchOs => {
+        Request::CancelOs => report.staged = None,
+        Request::SwitchOs => {
             let version = report.staged.as_ref().ok_or("nothing is staged")?.release.version;
             report.trial = Some(Trial { version, waiting_for: String::new() });
         }
@@ -62,9 +62,9 @@ impl Appliance {
         let report = this.report.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let _ = serve(&stream, &stream, |errand, _| {
+                let _ = serve(&stream, &stream, |request, _| {
                     let mut report = report.lock();
-                    step(&mut report, errand).inspect(|()| publish(&folder, &report))
+                    step(&mut report, request).inspect(|()| publish(&folder, &report))
                 });
             }
         });

@@ -15,8 +15,8 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use crate::appliance::Appliance;
-use crate::desk::Desk;
-use crate::hollow;
+use crate::stub;
+use crate::workstation::Workstation;
 
 /// Waits for ever, and is compiled in no time.
 const SLEEPER: &str = r#"(module
@@ -46,13 +46,13 @@ async fn serve(folder: PathBuf) -> Result<String> {
 
 #[tokio::test]
 async fn a_node_gets_code_for_the_next_engine_first_or_names_the_operators_that_lack_it() -> Result<()> {
-    let (cluster, desk) = (ControlPlane::start().await?, Desk::new().await?);
+    let (cluster, workstation) = (ControlPlane::start().await?, Workstation::new().await?);
     let mut node = Appliance::new(&cluster, "shed", true)?;
-    desk.run("mkdir stick stable").await?;
+    workstation.run("mkdir stick stable").await?;
     node.host.args = ["--allow-destination=127.0.0.1", "--channel-interval=1s"].map(Into::into).into();
-    node.host.args.extend(["--channel".into(), serve(desk.path("stable")).await?.into()]);
-    node.host.args.extend(["--trust".into(), desk.path("fleet/signing.pub").into()]);
-    node.host.args.extend(["--sideload-dir".into(), desk.path("stick").into()]);
+    node.host.args.extend(["--channel".into(), serve(workstation.path("stable")).await?.into()]);
+    node.host.args.extend(["--trust".into(), workstation.path("fleet/signing.pub").into()]);
+    node.host.args.extend(["--sideload-dir".into(), workstation.path("stick").into()]);
     node.host.restart(&cluster).await?;
 
     let module = wat::parse_str(SLEEPER)?;
@@ -60,11 +60,11 @@ async fn a_node_gets_code_for_the_next_engine_first_or_names_the_operators_that_
     cluster.service_account("site", "default").await?;
     let operator =
         Operator { spec: json!({"module": {"digest": digest(&module)}}), ..Operator::new("site", "pump", "") };
-    desk.write("pump.wasm", module)?;
-    desk.write("pump.yaml", operator.manifest().to_string())?;
+    workstation.write("pump.wasm", module)?;
+    workstation.write("pump.yaml", operator.manifest().to_string())?;
     let create = "hibernal bundle create --key fleet/signing.key --name pump --version 1 --module pump.wasm pump.yaml";
-    desk.run(&format!("{create} --out stick/pump.hib")).await?;
-    eventually("the install", async || desk.run("grep '\"ok\": true' stick/pump.hib.result").await).await?;
+    workstation.run(&format!("{create} --out stick/pump.hib")).await?;
+    eventually("the install", async || workstation.run("grep '\"ok\": true' stick/pump.hib.result").await).await?;
     let has_code = |engine: &str| {
         files_under(&node.host.data_dir().join("code")).iter().any(|file| file.to_string_lossy().contains(engine))
     };
@@ -73,8 +73,8 @@ async fn a_node_gets_code_for_the_next_engine_first_or_names_the_operators_that_
 
     // A small module is compiled on the device.
     node.next_hibernald(&engine("second"))?;
-    hollow::make(&desk, "next", "2.0.0 x86_64 1.34.0", "fleet").await?;
-    desk.run("hibernal publish next.raucb stable").await?;
+    stub::make(&workstation, "next", "2.0.0 x86_64 1.34.0", "fleet").await?;
+    workstation.run("hibernal publish next.raucb stable").await?;
     node.says(&cluster, "Restarting", "2.0.0").await?;
     ensure!(has_code(".second."));
     node.comes_back(Ok(())).await?;
@@ -83,11 +83,13 @@ async fn a_node_gets_code_for_the_next_engine_first_or_names_the_operators_that_
     // The device's compiler is the one that is confined, and this one has too little memory.
     let starved = "case $* in *--confine*) echo out of memory >&2; exit 71 ;; esac";
     let next = node.next_hibernald(&format!("{}\n{starved}", engine("third")))?;
-    hollow::make(&desk, "next", "3.0.0 x86_64 1.34.0", "fleet").await?;
-    desk.run("mv next.raucb stick/NEXT.RAUCB").await?;
+    stub::make(&workstation, "next", "3.0.0 x86_64 1.34.0", "fleet").await?;
+    workstation.run("mv next.raucb stick/NEXT.RAUCB").await?;
     let os = node.says(&cluster, "Blocked", &format!("no code for its engine {target}.third for site/pump")).await?;
     ensure!(os["message"].to_string().contains("out of memory") && !node.is_switching(), "{os}");
-    desk.run(&format!("{create} --out stick/again.hib --precompile {target} --hibernald '{}'", next.display())).await?;
+    workstation
+        .run(&format!("{create} --out stick/again.hib --precompile {target} --hibernald '{}'", next.display()))
+        .await?;
     node.says(&cluster, "Restarting", "3.0.0").await?;
     ensure!(has_code(".third."));
     Ok(())

@@ -2,10 +2,10 @@
 //! `make test-updates` boots the rest.
 
 mod appliance;
-#[path = "../fleet/desk.rs"]
-#[allow(dead_code, reason = "it is shared with the tests that flash")]
-mod desk;
 mod engine;
-mod hollow;
 mod making;
 mod rollout;
+mod stub;
+#[path = "../fleet/workstation.rs"]
+#[allow(dead_code, reason = "it is shared with the tests that flash")]
+mod workstation;

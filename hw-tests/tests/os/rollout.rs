@@ -4,16 +4,16 @@ use anyhow::{Result, ensure};
 use hibernal_hw_tests::{ControlPlane, eventually, isolated};
 
 use crate::appliance::Appliance;
-use crate::desk::Desk;
-use crate::hollow;
+use crate::stub;
+use crate::workstation::Workstation;
 
 #[tokio::test]
 async fn nodes_switch_one_at_a_time_in_their_window_and_a_failure_halts_them() -> Result<()> {
-    hollow::install_tools().await?;
+    stub::install_tools().await?;
     isolated(async || {
-        let (cluster, desk) = (ControlPlane::start().await?, Desk::new().await?);
+        let (cluster, workstation) = (ControlPlane::start().await?, Workstation::new().await?);
         cluster.namespace("default").await?;
-        std::fs::copy(cluster.kubeconfig(), desk.path("fleet/kubeconfig"))?;
+        std::fs::copy(cluster.kubeconfig(), workstation.path("fleet/kubeconfig"))?;
         let mut nodes = Vec::new();
         for (name, server) in [("server", true), ("a", false), ("b", false)] {
             let mut node = Appliance::new(&cluster, name, server)?;
@@ -23,29 +23,31 @@ async fn nodes_switch_one_at_a_time_in_their_window_and_a_failure_halts_them() -
             nodes.push(node);
         }
         let [server, a, b] = &mut nodes[..] else { unreachable!() };
-        hollow::make(&desk, "next", "2.0.0 x86_64 1.35.0", "fleet").await?;
+        stub::make(&workstation, "next", "2.0.0 x86_64 1.35.0", "fleet").await?;
         for name in ["server", "a", "b"] {
             let ask = format!("kubectl get --raw /apis/manage.hibernal.dev/v1alpha1/hosts/{name}/update");
-            eventually("the node to be reached", async || desk.refuses(&ask, "no update with this digest").await)
-                .await?;
+            eventually("the node to be reached", async || {
+                workstation.refuses(&ask, "no update with this digest").await
+            })
+            .await?;
         }
 
         // Whoever may see the devices, and push operators, still may not change their system.
         cluster.grant("pusher", None, "hibernal.dev", "devices", &["get", "list"]).await?;
         cluster.grant("pusher", None, "manage.hibernal.dev", "uploads", &["*"]).await?;
         eventually("a refusal", async || {
-            desk.refuses("hibernal os upgrade next.raucb --as pusher", "hosts/update").await
+            workstation.refuses("hibernal os upgrade next.raucb --as pusher", "hosts/update").await
         })
         .await?;
-        hollow::make(&desk, "far", "2.0.0 x86_64 1.36.0", "fleet").await?;
-        desk.refuses("hibernal os upgrade far.raucb", "Kubernetes cannot skip").await?;
+        stub::make(&workstation, "far", "2.0.0 x86_64 1.36.0", "fleet").await?;
+        workstation.refuses("hibernal os upgrade far.raucb", "Kubernetes cannot skip").await?;
 
-        let day = desk.run("LC_ALL=C date -u -d '3 days' +%a").await?;
-        desk.run(&format!("hibernal os window 02:00-03:00 --days {day} --node server")).await?;
-        let said = desk.run("hibernal os upgrade next.raucb").await?;
+        let day = workstation.run("LC_ALL=C date -u -d '3 days' +%a").await?;
+        workstation.run(&format!("hibernal os window 02:00-03:00 --days {day} --node server")).await?;
+        let said = workstation.run("hibernal os upgrade next.raucb").await?;
         ensure!(said.contains("maintenance window") && said.matches("for the server server").count() == 2, "{said}");
 
-        desk.run("hibernal os window any").await?;
+        workstation.run("hibernal os window any").await?;
         server.says(&cluster, "Restarting", "restarting into version 2.0.0").await?;
         server.comes_back(Ok(())).await?;
         let first = eventually("an agent to switch", async || {
@@ -62,18 +64,21 @@ async fn nodes_switch_one_at_a_time_in_their_window_and_a_failure_halts_them() -
         second.says(&cluster, "Halted", &format!("it failed on {}", first.host.node_name)).await?;
         ensure!(!second.is_switching());
 
-        desk.run("hibernal os resume").await?;
+        workstation.run("hibernal os resume").await?;
         second.comes_back(Ok(())).await?;
         let os = second.says(&cluster, "Idle", "").await?;
         ensure!(os["version"] == "2.0.0" && os["slot"] == "B" && os["previousVersion"] == "1.0.0", "{os}");
 
         // The command ends with the node's verdict.
         let (again, node) = ("hibernal os upgrade next.raucb --now", &second.host.node_name);
-        tokio::try_join!(desk.refuses(again, "it caught fire again"), first.comes_back(Err("it caught fire again")))?;
+        tokio::try_join!(
+            workstation.refuses(again, "it caught fire again"),
+            first.comes_back(Err("it caught fire again"))
+        )?;
         let back = format!("hibernal os rollback --node {node}");
-        let (said, ()) = tokio::try_join!(desk.run(&back), second.comes_back(Ok(())))?;
+        let (said, ()) = tokio::try_join!(workstation.run(&back), second.comes_back(Ok(())))?;
         assert_eq!(said, format!("device/{node} runs 1.0.0 in slot A"));
-        let events = desk.run("kubectl get events -n default -o 'jsonpath={.items[*].reason}'").await?;
+        let events = workstation.run("kubectl get events -n default -o 'jsonpath={.items[*].reason}'").await?;
         for reason in ["OsUpdateStaged", "OsUpdated", "OsRolledBack", "OsUpdateHalted"] {
             ensure!(events.contains(reason), "{events}");
         }

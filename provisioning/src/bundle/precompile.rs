@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_bundle::{Builder, Digest};
+use hibernal_base::Digest;
+use hibernal_bundle::Builder;
 use tempfile::TempDir;
 
 use crate::terminal;

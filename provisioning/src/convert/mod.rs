@@ -15,12 +15,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use hibernal_bundle::{Builder, Manifest, parse_manifests, parse_manifests_from};
+use operator::Operator;
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::remote::to_yaml;
+use crate::output::to_yaml;
 use crate::terminal;
-use operator::Operator;
 
 /// Turn an operator's own manifests into Hibernal's, and print them
 #[derive(clap::Args)]

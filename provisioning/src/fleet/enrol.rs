@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
+use hibernal_base::file::write_atomically;
 use hibernal_bundle::Trust;
 use hibernal_config::{BUNDLES_DIR, Config, Key, Role, Seed, WireGuard, backup};
 use ipnet::IpNet;
 
-use super::folder::{Fleet, write_private};
+use super::folder::Fleet;
 use super::settings::{Settings, Wanted};
 use super::{kubeconfig, restore};
 use crate::terminal;
@@ -60,11 +61,11 @@ impl Enrolment {
     /// Saves the device's keys and kubeconfig in the fleet, and tells the user how to reach it.
     pub fn record(self, fleet: &Fleet) -> Result<()> {
         let Self { config, server, .. } = &self;
-        write_private(&fleet.path(&config.name, hibernal_config::FILE), &config.to_yaml())
+        write_atomically(&fleet.path(&config.name, hibernal_config::FILE), config.to_yaml().as_bytes())
             .context("the device's keys were not saved, so nothing can reach it; mend this and write it again")?;
         if let Some(tunnel) = &config.wireguard {
             let path = fleet.path(&config.name, "wireguard-peer.conf");
-            write_private(&path, &peer_section(&config.name, tunnel)?)?;
+            write_atomically(&path, peer_section(&config.name, tunnel)?.as_bytes())?;
             terminal::note(&format!("Add {} to the configuration of {}.", path.display(), tunnel.peer.endpoint));
         }
         let path = if config.role == Role::Agent {

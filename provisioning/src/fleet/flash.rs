@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use hibernal_base::file::{folder_of, write_atomically};
 use hibernal_config::{FILE, backup};
 
 use super::enrol::Enrolment;
-use super::folder::{Fleet, FleetFlag, folder_of, make_folder, write_private};
+use super::folder::{Fleet, FleetFlag, make_folder};
 use super::image::Image;
 use super::settings::Settings;
 use super::target::{Target, confirm};
@@ -92,6 +93,6 @@ pub fn configure(ConfigureArgs { folder, yes, fleet, settings }: &ConfigureArgs)
             .with_context(|| format!("cannot write {}", copy.display()))?;
     }
     // Under the name that is there already: a device refuses to choose between two.
-    write_private(&earlier.unwrap_or_else(|| folder.join(FILE)), &device.config.to_yaml())?;
+    write_atomically(&earlier.unwrap_or_else(|| folder.join(FILE)), device.config.to_yaml().as_bytes())?;
     device.record(&fleet)
 }

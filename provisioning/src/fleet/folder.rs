@@ -10,10 +10,10 @@
 //! ```
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use hibernal_base::file::{folder_of, write_atomically};
 use hibernal_bundle::SigningKey;
 use hibernal_config::{Config, UpdateCertificate};
 
@@ -63,7 +63,7 @@ pub fn init(InitArgs { folder }: &InitArgs) -> Result<()> {
     }
     make_folder(folder)?;
     for (name, text) in &files {
-        write_private(&folder.join(name), text)?;
+        write_atomically(&folder.join(name), text.as_bytes())?;
     }
     fleet.add_update_key()?;
     terminal::print(&format!(
@@ -121,11 +121,11 @@ impl Fleet {
         let ignore = self.0.join(".gitignore");
         let ignored = fs::read_to_string(&ignore).unwrap_or_default();
         if !ignored.lines().any(|line| line.trim_start_matches('/') == UPDATE_KEY) {
-            write_private(&ignore, &format!("{}\n/{UPDATE_KEY}\n", ignored.trim_end()))?;
+            write_atomically(&ignore, format!("{}\n/{UPDATE_KEY}\n", ignored.trim_end()).as_bytes())?;
         }
         let identity = UpdateCertificate::generate()?;
-        write_private(&key, &identity.key)?;
-        write_private(&certificate, &identity.certificate)?;
+        write_atomically(&key, identity.key.as_bytes())?;
+        write_atomically(&certificate, identity.certificate.as_bytes())?;
         Ok(true)
     }
 
@@ -190,20 +190,4 @@ pub fn make_folder(path: &Path) -> Result<()> {
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
     builder.recursive(true).create(path).with_context(|| format!("cannot make the folder {}", path.display()))
-}
-
-/// The folder that a file is in.
-pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Replaces a file in one step with one that only the user can read.
-pub fn write_private(path: &Path, text: &str) -> Result<()> {
-    let write = || -> std::io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(folder_of(path))?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        Ok(file.persist(path).map(drop)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

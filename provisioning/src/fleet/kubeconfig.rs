@@ -8,13 +8,14 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hibernal_base::file::write_atomically;
 use hibernal_config::{API_PORT, Config, Role};
 use kube::config::Kubeconfig;
 use serde_json::json;
 use url::Url;
 
 use super::enrol::founder;
-use super::folder::{Fleet, FleetFlag, write_private};
+use super::folder::{Fleet, FleetFlag};
 use crate::terminal;
 
 /// The administrator's kubeconfig in a device's folder.
@@ -77,7 +78,7 @@ pub fn run(args: &Args) -> Result<()> {
             ensure!(!out.exists(), "{} exists; choose another --out, or move it away", out.display());
         }
         let path = args.out.as_ref().unwrap_or(&own);
-        write_private(path, &text)?;
+        write_atomically(path, text.as_bytes())?;
         terminal::print(&path.display().to_string())?;
     }
     if args.out.is_none() { gather(&fleet) } else { Ok(()) }
@@ -94,7 +95,7 @@ pub fn known(fleet: &Fleet, name: &str) -> Result<Config> {
 /// Replaces a device's kubeconfig in the fleet, and returns its path.
 pub fn renew(fleet: &Fleet, device: &Config, server: Option<&Url>) -> Result<PathBuf> {
     let path = fleet.path(&device.name, FILE);
-    write_private(&path, &issue(fleet, device, server, &ADMINISTRATOR)?)?;
+    write_atomically(&path, issue(fleet, device, server, &ADMINISTRATOR)?.as_bytes())?;
     gather(fleet)?;
     Ok(path)
 }
@@ -149,7 +150,7 @@ fn gather(fleet: &Fleet) -> Result<()> {
     }
     let before = Kubeconfig::read_from(fleet.kubeconfig()).ok().and_then(|before| before.current_context);
     all.current_context = before.filter(|name| all.contexts.iter().any(|c| c.name == *name)).or(all.current_context);
-    write_private(&fleet.kubeconfig(), &(serde_json::to_string_pretty(&all)? + "\n"))
+    Ok(write_atomically(&fleet.kubeconfig(), (serde_json::to_string_pretty(&all)? + "\n").as_bytes())?)
 }
 
 /// The address in a device's kubeconfig.

@@ -14,10 +14,8 @@ mod target;
 mod update;
 mod vm;
 
-pub use update::{Args as UpdateArgs, run as make_update};
-
-pub use folder::folder_of;
 pub use target::confirm;
+pub use update::{Args as UpdateArgs, run as make_update};
 
 /// A command that works on a fleet folder, and needs no device.
 #[derive(clap::Subcommand)]

@@ -5,11 +5,11 @@ use std::io::{self, IsTerminal, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use hibernal_base::file::folder_of;
 use indicatif::HumanBytes;
 
 #[cfg(target_os = "linux")]
 use super::block;
-use super::folder::folder_of;
 use super::patched::{CHUNK, Patched, read_chunk};
 use crate::terminal;
 
@@ -91,7 +91,7 @@ impl Target {
             file.as_file().set_len(self.size)?;
             copy(image, file.as_file(), true)?;
             verify(image, file.as_file())?;
-            anyhow::Ok(file.persist(&self.path).map(drop)?)
+            anyhow::Ok(hibernal_base::file::persist(file.path(), &self.path)?)
         };
         let write_disk = |disk| {
             // An old partition table, at either end, and an old data partition must not be found again.

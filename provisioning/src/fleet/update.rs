@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use hibernal_errand::os::{EXTENSION, IMAGE_FILE, RELEASE_FILE, Release, check_board};
+use hibernal_base::file::folder_of;
+use hibernal_bundle::os::{EXTENSION, IMAGE_FILE, RELEASE_FILE, Release, check_board};
 use indicatif::HumanBytes;
 
-use super::folder::{FleetFlag, folder_of};
+use super::folder::FleetFlag;
 use super::image::Image;
 use crate::terminal;
 
@@ -60,7 +61,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let Release { version, board, kubernetes } = release;
     let out = args.out.clone().unwrap_or_else(|| format!("hibernal-{board}-{version}.{EXTENSION}").into());
-    hibernal_bundle::persist(&bundle, &out)?;
+    hibernal_base::file::persist(&bundle, &out)?;
     let size = HumanBytes(out.metadata()?.len());
     terminal::note(&format!("Signed version {version} for {board}, with Kubernetes {kubernetes} ({size}):"));
     terminal::print(&out.display().to_string())

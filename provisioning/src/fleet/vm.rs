@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use hibernal_base::file::write_atomically;
 use hibernal_config::{API_PORT, Role};
 
 use super::flash::flash;
-use super::folder::{FleetFlag, write_private};
+use super::folder::FleetFlag;
 use super::image::{Architecture, Image};
 use super::kubeconfig::{self, ADMINISTRATOR};
 use super::settings::Settings;
@@ -85,7 +86,10 @@ pub fn run(args: &Args) -> Result<()> {
             terminal::note(&format!("warning: port {port} leads to {GUEST_ADDRESS}, and {name} has another address"));
         }
         let path = fleet.path(name, "vm.kubeconfig");
-        write_private(&path, &kubeconfig::issue(&fleet, &device, Some(&loopback(port)?), &ADMINISTRATOR)?)?;
+        write_atomically(
+            &path,
+            kubeconfig::issue(&fleet, &device, Some(&loopback(port)?), &ADMINISTRATOR)?.as_bytes(),
+        )?;
         terminal::note(&format!("The kubeconfig for {name} in this machine is:"));
         terminal::print(&path.display().to_string())?;
     } else {

@@ -5,7 +5,8 @@ use std::time::SystemTime;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use hibernal_bundle::{Contents, Digest, SigningKey, limits};
+use hibernal_base::Digest;
+use hibernal_bundle::{Contents, SigningKey, limits};
 use tempfile::NamedTempFile;
 
 use super::settings::{Language, Project};
@@ -117,7 +118,7 @@ fn build_package(folder: &Path, package: &str, flags: &go::Flags, out: &Path) ->
 /// Puts `module` at `out` by way of `copy`, and returns the line that says so.
 fn publish(module: &Path, copy: &NamedTempFile, out: &Path) -> Result<String> {
     let bytes = fs::copy(module, copy).with_context(|| format!("cannot write {}", out.display()))?;
-    hibernal_bundle::persist(copy.path(), out)?;
+    hibernal_base::file::persist(copy.path(), out)?;
     Ok(format!("module  {} ({})", out.display(), indicatif::HumanBytes(bytes)))
 }
 

@@ -12,7 +12,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hibernal_api::WasmOperator;
-use hibernal_bundle::{Digest, Manifest, write_atomically};
+use hibernal_base::Digest;
+use hibernal_base::file::write_atomically;
+use hibernal_bundle::Manifest;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, ResourceExt};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
@@ -24,7 +26,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::build;
 use super::settings::Project;
 use crate::bundle;
-use crate::remote::{Cluster, Clusters};
+use crate::cluster::{Cluster, Clusters};
 use crate::terminal::{self, explain};
 
 /// Holds the spec that an operator had before, or `null`. It is on the object, so that it outlives a killed session.
@@ -32,7 +34,7 @@ const BEFORE: &str = "hibernal.dev/before-dev";
 const POLL: Duration = Duration::from_millis(300);
 /// How long a new daemon may take to install its CRD.
 const START_UP: Duration = Duration::from_secs(60);
-const FAREWELL: Duration = Duration::from_secs(15);
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Run a project on this machine against a cluster, and reload it when a file changes
 #[derive(clap::Args)]
@@ -88,11 +90,12 @@ pub async fn run(clusters: &Clusters, args: Args) -> Result<()> {
         _ = terminate.recv() => Ok(()),
         _ = hangup.recv() => Ok(()),
     };
-    let restored = timeout(FAREWELL, session.give_back(&BTreeSet::new())).await.unwrap_or_else(|late| Err(late.into()));
+    let restored =
+        timeout(STOP_TIMEOUT, session.give_back(&BTreeSet::new())).await.unwrap_or_else(|late| Err(late.into()));
     if let Some(pid) = daemon.id().and_then(|id| Pid::from_raw(id as i32)) {
         kill_process(pid, Signal::TERM)?;
         // Dropping it kills it.
-        let _ = timeout(FAREWELL, daemon.wait()).await;
+        let _ = timeout(STOP_TIMEOUT, daemon.wait()).await;
     }
     outcome?;
     restored.context("an operator is still pinned to this machine; run `hibernal dev` again and end it")
@@ -151,7 +154,7 @@ impl Session {
         if !module.exists() {
             let partial = bundle::temporary_beside(&module)?;
             fs::copy(&built, &partial)?;
-            partial.persist(&module)?;
+            hibernal_base::file::persist(partial.path(), &module)?;
         }
 
         let (mut pinned, mut own) = (Vec::new(), BTreeSet::new());
@@ -166,7 +169,7 @@ impl Session {
         ensure!(!own.is_empty(), "the project's manifests have no WasmOperator without a spec.module");
         self.taken.extend(own.iter().cloned());
         self.applied.clear();
-        hibernal_delivery::apply_objects(&self.cluster.client, &project.name, &pinned).await?;
+        hibernal_apply::apply_objects(&self.cluster.client, &project.name, &pinned).await?;
         self.give_back(&own).await?;
         self.applied = manifests;
         for old in self.modules.read_dir()?.flatten().map(|entry| entry.path()).filter(|path| *path != module) {

@@ -13,7 +13,7 @@ mod tool;
 
 pub use settings::Project;
 
-use crate::remote::Clusters;
+use crate::cluster::Clusters;
 
 /// A command for an operator's author.
 #[derive(clap::Subcommand)]

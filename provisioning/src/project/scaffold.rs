@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use hibernal_bundle::{read_text, write_atomically};
+use hibernal_base::file::write_atomically;
+use hibernal_bundle::read_text;
 use toml_edit::{DocumentMut, InlineTable};
 
 use super::carried::{self, File, GO_MODULE, HELPER, MARK};

@@ -185,10 +185,7 @@ fn read(file: &Path) -> Result<Settings> {
 pub fn parse_name(text: &str) -> Result<String, String> {
     // Cargo's own folders, the helper's crate, and the installer's namespace.
     const TAKEN: [&str; 6] = ["build", "deps", "examples", "incremental", "hibernal-operator", "hibernal-system"];
-    let sound = text.len() <= 63
-        && text.starts_with(|first: char| first.is_ascii_lowercase())
-        && !text.ends_with('-')
-        && text.chars().all(|character| matches!(character, 'a'..='z' | '0'..='9' | '-'));
+    let sound = hibernal_base::name::is_label(text) && text.starts_with(|first: char| first.is_ascii_lowercase());
     if !sound {
         Err(format!("{text:?} is not a project's name: use up to 63 of a-z, 0-9 and inner '-', starting with a letter"))
     } else if TAKEN.contains(&text) {

@@ -5,6 +5,7 @@ use crate::terminal;
 /// Print the manifests that turn on an operator that comes with the image, for `kubectl apply -f -`
 #[derive(clap::Args)]
 pub struct Args {
+    /// The operator
     operator: Operator,
 }
 

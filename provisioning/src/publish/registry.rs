@@ -7,8 +7,9 @@ use std::{env, fs, io};
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use hibernal_bundle::{Blob, Digest, Error, read_text};
-use hibernal_delivery::{WASM_LAYER, docker_login, install_tls_provider, parse_reference};
+use hibernal_base::Digest;
+use hibernal_bundle::oci::{WASM_LAYER, docker_login, parse_reference};
+use hibernal_bundle::{Blob, Error, read_text};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::manifest::OCI_IMAGE_MEDIA_TYPE;
 use oci_client::secrets::RegistryAuth;
@@ -102,7 +103,6 @@ fn config(module: &[u8], digest: Digest) -> Result<Value> {
 }
 
 fn client(access: &Access) -> Result<Client> {
-    install_tls_provider();
     let mut config = ClientConfig {
         protocol: if access.plain_http { ClientProtocol::Http } else { ClientProtocol::Https },
         // Every registry takes a blob in one request; not all take it in chunks.

@@ -6,12 +6,12 @@ use http::Method;
 use kube::api::{DeleteParams, Patch};
 use serde_json::{Map, Value, json};
 
-use super::cluster::{Cluster, Clusters};
 use super::device::DeviceError;
-use super::names::{self, Target};
-use super::output::{Change, Output};
 use super::rollout::{Rollout, Wait, patch_params};
-use crate::terminal;
+use crate::cluster::{Cluster, Clusters};
+use crate::names::Target;
+use crate::output::{Change, Output};
+use crate::{names, terminal};
 
 /// Start operators afresh
 #[derive(clap::Args)]

@@ -10,10 +10,10 @@ use kube::Api;
 use kube::api::ListParams;
 use serde::Serialize;
 
-use super::cluster::{Cluster, Clusters};
 use super::list::Summary;
-use super::names;
-use super::output::{Output, age, bytes, span, table};
+use crate::cluster::{Cluster, Clusters};
+use crate::names;
+use crate::output::{Output, age, bytes, span, table};
 use crate::terminal::explain;
 
 /// Show an operator in detail: why it is awake or asleep, and when it will next wake
@@ -33,12 +33,12 @@ struct Description {
     summary: Summary,
     spec: WasmOperatorSpec,
     last_termination: Option<Termination>,
-    events: Vec<Happening>,
+    events: Vec<EventLine>,
 }
 
 /// An Event, in brief.
 #[derive(Serialize)]
-pub struct Happening {
+pub struct EventLine {
     time: Option<Time>,
     object: String,
     #[serde(rename = "type")]
@@ -69,7 +69,7 @@ pub async fn run(clusters: &Clusters, args: Args) -> Result<()> {
 }
 
 /// The Events that match the field `selector`, oldest first.
-pub async fn events(cluster: &Cluster, namespace: Option<&str>, selector: &str) -> Result<Vec<Happening>> {
+pub async fn events(cluster: &Cluster, namespace: Option<&str>, selector: &str) -> Result<Vec<EventLine>> {
     let client = cluster.client.clone();
     let api: Api<Event> = match namespace {
         Some(namespace) => Api::namespaced(client, namespace),
@@ -78,7 +78,7 @@ pub async fn events(cluster: &Cluster, namespace: Option<&str>, selector: &str) 
     let brief = |event: Event| {
         let (series, object) = (event.series.unwrap_or_default(), event.involved_object);
         let latest = series.last_observed_time.or(event.event_time).map(|time| Time(time.0));
-        Happening {
+        EventLine {
             time: event.last_timestamp.or(latest).or(event.metadata.creation_timestamp),
             object: [object.kind, object.namespace, object.name].into_iter().flatten().collect::<Vec<_>>().join("/"),
             type_: event.type_.unwrap_or_default(),
@@ -129,7 +129,7 @@ fn render(Description { summary, spec, last_termination, events }: &Description)
     let mut text = table(fields.into_iter().filter_map(|(name, value)| Some(vec![format!("{name}:"), value?])));
     if !events.is_empty() {
         let headings = ["AGE", "TYPE", "REASON", "COUNT", "MESSAGE"].map(String::from).to_vec();
-        let row = |it: &Happening| {
+        let row = |it: &EventLine| {
             vec![age(it.time.as_ref()), it.type_.clone(), it.reason.clone(), it.count.to_string(), it.message.clone()]
         };
         text += &format!("\n\nEvents:\n{}", table([headings].into_iter().chain(events.iter().map(row))));

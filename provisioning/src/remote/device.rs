@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hibernal_api::manage::{BASE_PATH, InstanceStatus, List, Object};
-use hibernal_delivery::BundleStatus;
+use hibernal_api::manage::{BASE_PATH, BundleStatus, InstanceStatus, List, Object};
 use http::{Method, Request};
 use serde::de::DeserializeOwned;
 
-use super::cluster::{Cluster, Scope};
+use crate::cluster::{Cluster, Scope};
 
 /// Why a request to the management API failed.
 #[derive(Debug, thiserror::Error)]
@@ -105,13 +104,13 @@ impl Cluster {
 
     /// A bundle's status once the device has finished changing it.
     pub async fn settled_bundle(&self, name: &str) -> Result<BundleStatus> {
-        let mut patience = Patience::new();
+        let mut reconnect = Reconnect::new();
         loop {
             match self.ask::<Object<BundleStatus>>(Method::GET, &format!("/bundles/{name}"), Vec::new()).await {
                 Ok(bundle) if !bundle.status.busy => return Ok(bundle.status),
-                Ok(_) => patience.poll().await,
+                Ok(_) => reconnect.poll().await,
                 Err(error) => {
-                    patience.outlast(error).await.context("cannot learn the outcome; see `hibernal ls bundles`")?
+                    reconnect.outlast(error).await.context("cannot learn the outcome; see `hibernal ls bundles`")?
                 }
             }
         }
@@ -119,16 +118,16 @@ impl Cluster {
 }
 
 /// Waits out a link or a daemon that is away, for a while.
-pub struct Patience {
+pub struct Reconnect {
     failures: u32,
     failing_since: Option<tokio::time::Instant>,
 }
 
-impl Patience {
+impl Reconnect {
     const LIMIT: Duration = Duration::from_secs(120);
     const PAUSE: Duration = Duration::from_millis(400);
 
-    /// Patience that nothing has tried yet.
+    /// No request has failed yet.
     pub fn new() -> Self {
         Self { failures: 0, failing_since: None }
     }

@@ -5,14 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use hibernal_api::WasmOperator;
-use hibernal_api::manage::{InstanceStatus, Object};
-use hibernal_delivery::BundleStatus;
+use hibernal_api::manage::{BundleStatus, InstanceStatus, Object};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::ListParams;
 use serde::Serialize;
 
-use super::cluster::{Cluster, Clusters, Scope};
-use super::output::{Output, age, bytes, span};
+use crate::cluster::{Cluster, Clusters, Scope};
+use crate::output::{Output, age, bytes, span};
 use crate::terminal::explain;
 
 /// The time between the two readings from which `top` works out CPU use.

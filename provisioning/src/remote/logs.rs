@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use futures::{AsyncBufReadExt, AsyncReadExt};
 use http::Method;
 
-use super::cluster::{Cluster, Clusters};
-use super::{device, names};
+use super::device;
+use crate::cluster::{Cluster, Clusters};
+use crate::names;
 use crate::terminal::{self, inert};
 
 /// Longer lines are split, so that a device cannot fill the workstation's memory.

@@ -1,14 +1,11 @@
 //! The commands that manage devices. All of them go through the API server, as the kubeconfig's user.
 
 mod change;
-mod cluster;
 mod describe;
 mod device;
 mod list;
 mod logs;
-mod names;
 mod os;
-mod output;
 mod project;
 mod push;
 mod recovery;
@@ -17,8 +14,7 @@ mod rollout;
 mod support;
 mod upload;
 
-pub use cluster::{Cluster, Clusters};
-pub use output::{Reported, to_yaml};
+use crate::cluster::Clusters;
 
 /// A command that needs a kubeconfig.
 #[derive(clap::Subcommand)]

@@ -8,16 +8,17 @@ use anyhow::{Context, Result, bail, ensure};
 use hibernal_api::manage::{Object, UploadStatus};
 use hibernal_api::{Device, MaintenanceWindow, OsStatus, Weekday};
 use hibernal_bundle::Blob;
-use hibernal_errand::os::{LARGEST_UPDATE, Release};
+use hibernal_bundle::os::{LARGEST_UPDATE, Release};
 use http::Method;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use self::follow::Waiting;
-use super::cluster::{Cluster, Clusters};
-use super::output::{Change, Output};
-use super::{names, upload};
+use super::upload;
+use crate::cluster::{Cluster, Clusters};
+use crate::names;
+use crate::output::{Change, Output};
 
 /// Update and roll back the devices' operating system
 #[derive(clap::Args)]

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hibernal_bundle::{Contents, SigningKey};
 
-use super::cluster::{Cluster, Clusters};
-use super::names::Target;
-use super::output::{Change, Output};
 use super::push::{install, read};
 use super::upload::{Source, upload};
+use crate::cluster::{Cluster, Clusters};
+use crate::names::Target;
+use crate::output::{Change, Output};
 use crate::project::Project;
 use crate::terminal;
 
@@ -55,13 +55,13 @@ pub async fn push(clusters: &Clusters, output: Output) -> Result<()> {
 /// Does what the caller could do with `push --upload-only` and `kubectl apply`, and waits for the operators.
 async fn loosely(cluster: &Cluster, module: &Source, contents: &Contents) -> Result<String> {
     cluster.ask::<serde_json::Value>(http::Method::GET, "", Vec::new()).await?;
-    hibernal_delivery::check(&cluster.client, contents).await?;
+    hibernal_apply::check(&cluster.client, contents).await?;
     upload(cluster, module, async || Ok(())).await?;
-    hibernal_delivery::apply(&cluster.client, contents).await?;
+    hibernal_apply::apply(&cluster.client, contents).await?;
 
     let _waiting = terminal::spinner(&cluster.label("waiting for the operator"));
     let operators = contents.manifests.iter().filter(|manifest| manifest.is_operator());
     let operators: Vec<_> = operators.map(|operator| (operator.namespace().into(), operator.name().into())).collect();
-    hibernal_delivery::wait_ready(&cluster.client, &operators, READY_LIMIT).await?;
+    hibernal_apply::wait_ready(&cluster.client, &operators, READY_LIMIT).await?;
     Ok(format!("version {} applied", contents.index.version))
 }

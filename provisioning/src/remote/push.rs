@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hibernal_api::manage::Content;
-use hibernal_bundle::{Contents, Digest, limits};
+use hibernal_base::Digest;
+use hibernal_bundle::{Contents, limits};
 use serde_json::{Map, Value, json};
 
-use super::cluster::{Cluster, Clusters};
-use super::names::{self, Target};
-use super::output::{Change, Output};
 use super::rollout::{Rollout, Wait};
 use super::upload::{Source, upload};
-use crate::terminal;
+use crate::cluster::{Cluster, Clusters};
+use crate::names::Target;
+use crate::output::{Change, Output};
+use crate::{names, terminal};
 
 /// Install a bundle, or run a module, on a device
 #[derive(clap::Args)]
@@ -117,9 +118,9 @@ pub async fn install(cluster: &Cluster, source: &Source, contents: &Contents) ->
     // An unreachable cluster, or one without hibernald, should say so and not fail on its first manifest.
     cluster.ask::<Value>(http::Method::GET, "", Vec::new()).await?;
     let checking = terminal::spinner(&cluster.label("checking manifests"));
-    hibernal_delivery::check(&cluster.client, contents).await?;
+    hibernal_apply::check(&cluster.client, contents).await?;
     drop(checking);
-    let apply = async || Ok(hibernal_delivery::apply(&cluster.client, contents).await?);
+    let apply = async || Ok(hibernal_apply::apply(&cluster.client, contents).await?);
     let changed = upload(cluster, source, apply).await?;
     Ok(format!("version {} {}", contents.index.version, if changed { "installed" } else { "was installed already" }))
 }

@@ -7,15 +7,16 @@ use anyhow::{Context, Result, ensure};
 use futures::AsyncReadExt;
 use hibernal_api::backup::{BackupFile, BackupStatus, CHUNK};
 use hibernal_api::manage::Object;
+use hibernal_base::file::folder_of;
 use hibernal_config::backup::{Description, Writer};
 use http::Method;
 use indicatif::ProgressBar;
 use serde_json::Value;
 
-use super::cluster::{Cluster, Clusters};
-use super::device::{DeviceError, Patience, request};
-use super::names;
-use crate::fleet::{confirm, folder_of};
+use super::device::{DeviceError, Reconnect, request};
+use crate::cluster::{Cluster, Clusters};
+use crate::fleet::confirm;
+use crate::names;
 use crate::terminal::{self, inert};
 
 /// Download a server's datastore, bundles and modules, for `hibernal flash --restore`
@@ -69,12 +70,12 @@ async fn download(cluster: &Cluster, description: Description, out: &Path) -> Re
     let mut archive = Writer::new(io::BufWriter::new(partial), &description).with_context(unwritable)?;
     let path = format!("/hosts/{}/backup", description.device);
     let begun: Object<BackupStatus> = cluster.ask(Method::POST, &path, Vec::new()).await?;
-    let (path, mut patience) = (format!("{path}?id={}", begun.status.id), Patience::new());
+    let (path, mut reconnect) = (format!("{path}?id={}", begun.status.id), Reconnect::new());
     let files = loop {
         match cluster.ask::<Object<BackupStatus>>(Method::GET, &path, Vec::new()).await.map(|it| it.status.files) {
             Ok(Some(files)) => break files,
-            Ok(None) => patience.poll().await,
-            Err(error) => patience.outlast(error).await?,
+            Ok(None) => reconnect.poll().await,
+            Err(error) => reconnect.outlast(error).await?,
         }
     };
     let total = files.iter().fold(0, |sum: u64, file| sum.saturating_add(file.size));
@@ -103,7 +104,7 @@ async fn fetch(
     to: &mut impl io::Write,
     bar: &ProgressBar,
 ) -> Result<()> {
-    let (mut offset, mut patience) = (0, Patience::new());
+    let (mut offset, mut reconnect) = (0, Reconnect::new());
     while offset < file.size {
         let length = CHUNK.min(file.size - offset);
         match chunk(cluster, &format!("{path}&offset={offset}"), length).await {
@@ -111,9 +112,11 @@ async fn fetch(
                 to.write_all(&bytes).context("cannot write a temporary file")?;
                 offset += length;
                 bar.inc(length);
-                patience.renew();
+                reconnect.renew();
             }
-            Err(error) => patience.outlast(error).await.with_context(|| format!("cannot get {}", inert(&file.name)))?,
+            Err(error) => {
+                reconnect.outlast(error).await.with_context(|| format!("cannot get {}", inert(&file.name)))?
+            }
         }
     }
     Ok(())

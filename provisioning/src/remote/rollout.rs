@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use hibernal_api::WasmOperator;
-use hibernal_delivery::PREVIOUS_MODULE;
+use hibernal_api::{PREVIOUS_MODULE, WasmOperator};
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Map, Value, json};
 
-use super::cluster::Cluster;
 use super::list::short;
+use crate::cluster::Cluster;
 use crate::terminal::{self, explain};
 
 const FIELD_MANAGER: &str = "hibernal";
@@ -92,7 +91,7 @@ impl<'a> Rollout<'a> {
         let _waiting = terminal::spinner(&self.cluster.label("waiting for the operator"));
         let timeout = wait.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let operator = [(self.cluster.namespace.clone(), self.name.to_owned())];
-        match (hibernal_delivery::wait_ready(&self.cluster.client, &operator, timeout).await, changed) {
+        match (hibernal_apply::wait_ready(&self.cluster.client, &operator, timeout).await, changed) {
             (Ok(()), _) => Ok(done),
             (Err(cause), None) => bail!("{done}, but {cause}; see `hibernal logs {}`", self.name),
             (Err(cause), Some(before)) => Err(match self.undo(before, &after, &fields).await {

@@ -13,10 +13,10 @@ use kube::Resource;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::cluster::{Cluster, Clusters, Scope};
-use super::output::to_json;
 use super::redact::{MASK, Redactor};
 use super::{describe, logs};
+use crate::cluster::{Cluster, Clusters, Scope};
+use crate::output::to_json;
 use crate::terminal::{self, explain, inert};
 
 /// Gather a device's state, without secrets, into an archive for a bug report
@@ -100,7 +100,7 @@ async fn gather(cluster: &Cluster, args: &Args) -> Result<Files> {
     ]);
 
     for operator in operators.iter().filter(|_| args.logs) {
-        let name = |field: &str| super::names::parse(operator["metadata"][field].as_str().unwrap_or_default());
+        let name = |field: &str| crate::names::parse(operator["metadata"][field].as_str().unwrap_or_default());
         let (Ok(namespace), Ok(name)) = (name("namespace"), name("name")) else { continue };
         let mut log = String::new();
         let keep = |line: &str| {

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use hibernal_api::manage::{Content, Object, UpdateRequest, UploadRequest, UploadStatus};
-use hibernal_bundle::{Blob, Digest};
+use hibernal_base::Digest;
+use hibernal_bundle::Blob;
 use http::Method;
 use indicatif::ProgressBar;
 use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
-use super::cluster::Cluster;
-use super::device::{DeviceError, Patience};
+use super::device::{DeviceError, Reconnect};
+use crate::cluster::Cluster;
 use crate::terminal::{self, explain};
 
 const FIRST_CHUNK: u64 = 256 << 10;
@@ -49,7 +50,7 @@ pub async fn send_update(cluster: &Cluster, path: &Path, blob: Blob, node: &str,
 
 async fn send(mut upload: Upload<'_>, apply: impl AsyncFn() -> Result<()>) -> Result<bool> {
     let mut status = upload.begin().await?;
-    let mut patience = Patience::new();
+    let mut reconnect = Reconnect::new();
     let mut applied: Option<Result<()>> = None;
     loop {
         upload.show(&status);
@@ -59,7 +60,7 @@ async fn send(mut upload: Upload<'_>, apply: impl AsyncFn() -> Result<()>) -> Re
                 upload.send_chunk(offset).await?
             }
             UploadStatus::Verifying | UploadStatus::Installing => {
-                patience.poll().await;
+                reconnect.poll().await;
                 upload.look_up().await
             }
             UploadStatus::AwaitingManifests { seconds_left } => {
@@ -85,15 +86,15 @@ async fn send(mut upload: Upload<'_>, apply: impl AsyncFn() -> Result<()>) -> Re
                     upload.begin().await
                 }
                 Err(error) => {
-                    patience.outlast(error).await.context("the push was cut off; run it again to resume")?;
+                    reconnect.outlast(error).await.context("the push was cut off; run it again to resume")?;
                     upload.look_up().await
                 }
             };
         };
         if next != status {
-            patience.renew();
+            reconnect.renew();
         } else if matches!(next, UploadStatus::Receiving { .. }) {
-            patience.outlast(DeviceError::Link(anyhow!("no data reaches the device"))).await?;
+            reconnect.outlast(DeviceError::Link(anyhow!("no data reaches the device"))).await?;
         }
         status = next;
     }

@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use hibernal_bundle::{Digest, SigningKey, Trust, verify};
+use hibernal_base::Digest;
+use hibernal_bundle::{SigningKey, Trust, verify};
 
 static KEY: LazyLock<SigningKey> = LazyLock::new(|| SigningKey::from_seed([7; 32]));
 

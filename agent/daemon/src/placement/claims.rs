@@ -2,22 +2,20 @@
 //!
 //! Each write names the version of the resource that it was planned for, so of two nodes only one can succeed.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::bail;
 use futures::{StreamExt, stream};
-use hibernal_api::{READY, WasmOperator};
+use hibernal_api::{Failure, READY, Reason, WasmOperator};
 use hibernal_cluster::placement::{Step, plan};
-use hibernal_cluster::{DRAIN, Demands, LEASE, Member, View, now};
+use hibernal_cluster::{DRAIN, Demands, LEASE, Member, Nodes, View, now};
+use hibernal_runner::Runner;
+use kube::Client;
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::{Attempt, Entry, UNSCHEDULABLE, standby};
-use crate::controller;
-use crate::failure::Failure;
-use crate::host::Host;
+use super::{Attempt, Entry, Placements, standby};
 
 const WRITERS: usize = 4;
 /// After this many writes the plan is made anew.
@@ -31,7 +29,7 @@ const WATCH_LAG: Duration = Duration::from_secs(15);
 /// A node asks for other nodes' operators only after this long, so that one which keeps failing restarts none.
 const SETTLING: Duration = LEASE;
 /// The least time between two plans, which a burst of changes would otherwise each pay for.
-const BREATH: Duration = Duration::from_millis(10);
+const LEAST_PAUSE: Duration = Duration::from_millis(10);
 
 /// A change to one operator's status.
 struct Write {
@@ -53,15 +51,24 @@ struct Part {
 }
 
 /// Runs while the watch does, from when it has listed every operator. Fails if the watch has fallen silent.
-pub async fn run(host: &Host) -> anyhow::Result<std::convert::Infallible> {
-    let (nodes, began) = (&host.setup.nodes, now());
-    let mut views = nodes.views();
-    let mut refreshed = false;
+pub async fn run(
+    placements: &Placements,
+    nodes: &Nodes,
+    runner: &Runner,
+    client: &Client,
+) -> anyhow::Result<std::convert::Infallible> {
+    let (began, mut views, mut refreshed) = (now(), nodes.views(), false);
     loop {
         let view = views.borrow_and_update().clone();
-        let part = view.as_deref().map(|view| decide(host, view, now() >= began + SETTLING)).transpose()?;
+        let part = view
+            .as_deref()
+            .map(|view| {
+                nodes.demand(demands(placements));
+                decide(placements, view, now() >= began + SETTLING)
+            })
+            .transpose()?;
         let Part { writes, stops, placing, waiting } = part.unwrap_or_default();
-        stops.iter().for_each(|key| controller::stop(host, key, "it moves to another node"));
+        stops.iter().for_each(|key| runner.stop(key, "it moves to another node"));
         if placing && !std::mem::take(&mut refreshed) && view.is_some_and(|view| view.as_of + RECENT < now()) {
             refreshed = nodes.refresh().await.is_ok();
             if !refreshed {
@@ -71,21 +78,23 @@ pub async fn run(host: &Host) -> anyhow::Result<std::convert::Infallible> {
         }
         if writes.is_empty() {
             tokio::select! {
-                () = host.placements.changed.notified() => tokio::time::sleep(BREATH).await,
+                () = placements.changed.notified() => tokio::time::sleep(LEAST_PAUSE).await,
                 _ = views.changed() => {}
                 () = tokio::time::sleep(RETRY / 4), if waiting => {}
             }
         }
-        stream::iter(writes).for_each_concurrent(WRITERS, |one| Box::pin(write(host, one))).await;
+        stream::iter(writes).for_each_concurrent(WRITERS, |one| Box::pin(write(placements, client, one))).await;
     }
 }
 
-fn decide(host: &Host, view: &View, settled: bool) -> anyhow::Result<Part> {
-    let (mut entries, mut part, now) = (host.placements.entries.lock(), Part::default(), now());
-    let named: BTreeSet<_> = entries.values().filter_map(|entry| entry.node.as_ref()).collect();
+fn demands(placements: &Placements) -> Demands {
+    let entries = placements.entries.lock();
     let selective = entries.values().any(|entry| !entry.desired.spec.node_selector.is_empty());
-    host.setup.nodes.demand(Demands { named: named.into_iter().cloned().collect(), selective });
+    Demands { named: entries.values().filter_map(|entry| entry.node.clone()).collect(), selective }
+}
 
+fn decide(placements: &Placements, view: &View, settled: bool) -> anyhow::Result<Part> {
+    let (mut entries, mut part, now) = (placements.entries.lock(), Part::default(), now());
     let nodes: Vec<_> = view.members.iter().map(Member::for_placement).collect();
     let steps = plan(&nodes, &entries.values().map(|entry| entry.for_placement(view)).collect::<Vec<_>>());
     let speaks_for_all = nodes.iter().position(|node| node.available && !node.visitor) == Some(view.own);
@@ -105,7 +114,7 @@ fn decide(host: &Host, view: &View, settled: bool) -> anyhow::Result<Part> {
             part.waiting = true;
             continue;
         }
-        let prepared = || standby::need(key, entry).is_some_and(|need| host.placements.prepared.lock().contains(&need));
+        let prepared = || standby::need(key, entry).is_some_and(|need| placements.prepared.lock().contains(&need));
         let status = match step {
             _ if stopped_at.is_some() => release(entry),
             Step::Take(node) if node == view.own => claim(entry, view.me()),
@@ -121,7 +130,7 @@ fn decide(host: &Host, view: &View, settled: bool) -> anyhow::Result<Part> {
 
 fn not_ready(entry: &Entry, Failure { reason, message }: Failure) -> Value {
     json!([{
-        "type": READY, "status": "False", "reason": reason, "message": message,
+        "type": READY, "status": "False", "reason": reason.to_string(), "message": message,
         "observedGeneration": entry.desired.generation, "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now()),
     }])
 }
@@ -133,39 +142,39 @@ fn claim(entry: &Entry, me: &Member) -> Value {
         _ => entry.unschedulable.then(|| "the operator is starting".into()),
     };
     if let Some(cause) = cause {
-        status["conditions"] = not_ready(entry, Failure::new("Starting", cause));
+        status["conditions"] = not_ready(entry, Failure::new(Reason::Starting, cause));
     }
     status
 }
 
 fn release(entry: &Entry) -> Value {
     let cause = format!("the operator is moving from node {:?}", entry.node.as_deref().unwrap_or_default());
-    json!({"node": null, "lease": null, "conditions": not_ready(entry, Failure::new("Starting", cause))})
+    json!({"node": null, "lease": null, "conditions": not_ready(entry, Failure::new(Reason::Starting, cause))})
 }
 
 fn unschedulable(entry: &Entry) -> Value {
     let labels: Vec<_> =
         entry.desired.spec.node_selector.iter().map(|(name, value)| format!("{name}={value}")).collect();
     let cause = format!("no node that runs hibernald has the labels in spec.nodeSelector: {}", labels.join(", "));
-    let conditions = not_ready(entry, Failure::new(UNSCHEDULABLE, cause));
+    let conditions = not_ready(entry, Failure::new(Reason::Unschedulable, cause));
     json!({"node": null, "lease": null, "nominatedNode": null, "conditions": conditions})
 }
 
-async fn write(host: &Host, Write { key, version, status }: Write) {
+async fn write(placements: &Placements, client: &Client, Write { key, version, status }: Write) {
     let (namespace, name) = key.split_once('/').expect("a key has both");
-    let api = Api::<WasmOperator>::namespaced(host.setup.client.clone(), namespace);
+    let api = Api::<WasmOperator>::namespaced(client.clone(), namespace);
     let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "status": status}));
     let attempt = match timeout(WRITE_LIMIT, api.patch_status(name, &PatchParams::default(), &patch)).await {
         Ok(Ok(_)) => Attempt::Answered(now()),
         Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => Attempt::Answered(now()),
         failed => {
             let cause = failed.ok().and_then(Result::err).map_or("no answer".into(), |error| error.to_string());
-            let first = host.placements.entries.lock().get(&key).is_some_and(|entry| entry.attempt == Attempt::None);
+            let first = placements.entries.lock().get(&key).is_some_and(|entry| entry.attempt == Attempt::None);
             first.then(|| tracing::warn!("{key}: cannot write its node into its status: {cause}"));
             Attempt::Failed(now())
         }
     };
-    if let Some(entry) = host.placements.entries.lock().get_mut(&key).filter(|entry| entry.version == version) {
+    if let Some(entry) = placements.entries.lock().get_mut(&key).filter(|entry| entry.version == version) {
         entry.attempt = attempt;
     }
 }

@@ -11,21 +11,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::WasmOperatorStatus;
+use hibernal_api::{OperatorId, Reason, WasmOperatorStatus};
 use hibernal_cluster::placement::{self, Holder};
 use hibernal_cluster::{View, now};
+use hibernal_runner::Desired;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use url::Url;
 
-use crate::operator::Desired;
-
-/// The reason of an operator that no node may run.
-const UNSCHEDULABLE: &str = "Unschedulable";
-
 /// One `WasmOperator` as the watch last showed it.
 struct Entry {
-    uid: String,
+    id: OperatorId,
     version: String,
     desired: Arc<Desired>,
     /// Its module's path, if that is a `file://` URL.
@@ -81,16 +77,6 @@ impl Entry {
     }
 }
 
-/// What the watch has just shown of a resource.
-pub struct Sighting<'a> {
-    /// `namespace/name`.
-    pub key: String,
-    pub uid: &'a str,
-    pub version: String,
-    pub desired: Arc<Desired>,
-    pub status: &'a WasmOperatorStatus,
-}
-
 /// The entries, by `namespace/name`.
 #[derive(Default)]
 pub struct Placements {
@@ -105,21 +91,28 @@ pub struct Placements {
 
 impl Placements {
     /// Notes a resource, and returns whether this node is to run it.
-    pub fn observe(&self, Sighting { key, uid, version, desired, status }: Sighting, view: &View) -> bool {
-        let mut entries = self.entries.lock();
-        let old = entries.remove(&key).filter(|old| old.uid == uid);
+    pub fn observe(
+        &self,
+        id: &OperatorId,
+        version: String,
+        desired: Arc<Desired>,
+        status: &WasmOperatorStatus,
+        view: &View,
+    ) -> bool {
+        let (mut entries, key) = (self.entries.lock(), id.to_string());
+        let old = entries.remove(&key).filter(|old| old.id == *id);
         let same_owner = old.as_ref().filter(|old| (&old.node, &old.term) == (&status.node, &status.lease));
         let ready = status.ready().filter(|ready| ready.observed_generation == desired.generation);
         let url = desired.spec.module.url.as_deref().and_then(|url| Url::parse(url).ok());
         let mut entry = Entry {
-            uid: uid.to_owned(),
+            id: id.clone(),
             file: url.filter(|url| url.scheme() == "file").and_then(|url| url.to_file_path().ok()),
             node: status.node.clone(),
             term: status.lease.clone(),
             owned_since: same_owner.map_or_else(now, |old| old.owned_since),
             nominee: status.nominated_node.clone(),
             running: status.module_digest.clone().filter(|_| ready.is_some_and(|ready| ready.status == "True")),
-            unschedulable: ready.is_some_and(|ready| ready.reason == UNSCHEDULABLE),
+            unschedulable: ready.is_some_and(|ready| Reason::Unschedulable.is(&ready.reason)),
             stopped_at: same_owner.and_then(|old| old.stopped_at),
             attempt: Attempt::None,
             version,
@@ -144,14 +137,18 @@ impl Placements {
         self.changed.notify_one();
     }
 
-    /// Forgets all but the resources with these uids.
-    pub fn retain(&self, uids: &HashSet<String>) {
-        self.entries.lock().retain(|_, entry| uids.contains(&entry.uid));
-        self.changed.notify_one();
+    /// The keys of the resources whose uids are not among these.
+    pub fn absent_from(&self, uids: &HashSet<String>) -> Vec<String> {
+        self.entries
+            .lock()
+            .iter()
+            .filter(|(_, entry)| !uids.contains(&entry.id.uid))
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 
-    pub fn contains(&self, key: &str) -> bool {
-        self.entries.lock().contains_key(key)
+    pub fn uid_of(&self, key: &str) -> Option<String> {
+        Some(self.entries.lock().get(key)?.id.uid.clone())
     }
 
     /// The node that an operator's status names.

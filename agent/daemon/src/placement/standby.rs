@@ -4,21 +4,20 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hibernal_api::OperatorId;
+use hibernal_base::Backoff;
 use hibernal_cluster::placement::eligible;
-use hibernal_cluster::{Member, View};
+use hibernal_cluster::{Member, Nodes, View};
+use hibernal_runner::{Desired, Runner};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::Entry;
-use crate::failure::Failure;
-use crate::host::Host;
-use crate::operator::Desired;
-use crate::source::Wanter;
+use super::{Entry, Placements};
 
 /// The wait after a failure. It doubles with each further one, and is at least 20 times what the try took.
 const FIRST_RETRY: Duration = Duration::from_secs(15);
 const LAST_RETRY: Duration = Duration::from_secs(6 * 3600);
 /// The least time between two looks at the entries.
-const BREATH: Duration = Duration::from_secs(1);
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a node must have to run this operator, once its present spec is known to run. Many may need the same.
 pub(super) fn need(key: &str, entry: &Entry) -> Option<String> {
@@ -30,50 +29,49 @@ pub(super) fn need(key: &str, entry: &Entry) -> Option<String> {
 
 struct Job {
     need: String,
-    key: String,
-    uid: String,
+    id: OperatorId,
     desired: Arc<Desired>,
 }
 
-pub async fn run(host: Arc<Host>) {
-    // For each need that could not be met, the last wait and its end.
-    let mut failed = HashMap::<String, (Duration, Instant)>::new();
+pub async fn run(placements: Arc<Placements>, nodes: Arc<Nodes>, runner: Arc<Runner>) {
+    // For each need that could not be met, its backoff and when it is next tried.
+    let mut failed = HashMap::<String, (Backoff, Instant)>::new();
     loop {
-        let view = host.setup.nodes.joined().await;
-        let jobs = if view.peers().next().is_some() { unmet(&host, &view) } else { Vec::new() };
+        let view = nodes.joined().await;
+        let jobs = if view.peers().next().is_some() { unmet(&placements, &view) } else { Vec::new() };
         failed.retain(|need, _| jobs.iter().any(|job| job.need == *need));
         for job in jobs {
-            let (began, before) = (Instant::now(), failed.get(&job.need).copied());
-            if before.is_some_and(|(_, due)| began < due) {
+            let began = Instant::now();
+            if failed.get(&job.need).is_some_and(|(_, due)| began < *due) {
                 continue;
             }
-            if let Err(failure) = Box::pin(prepare(&host, &job)).await {
-                if before.is_none() {
-                    tracing::warn!("{}: this node could not take it over: {}", job.key, failure.message);
+            if let Err(failure) = Box::pin(runner.precompile(&job.id, &job.desired)).await {
+                let (backoff, due) = failed.entry(job.need).or_insert((Backoff::new(FIRST_RETRY, LAST_RETRY), began));
+                if backoff.failures() == 0 {
+                    tracing::warn!("{}: this node could not take it over: {}", job.id, failure.message);
                 }
-                let wait = before.map_or(FIRST_RETRY, |(wait, _)| wait * 2).max(began.elapsed() * 20).min(LAST_RETRY);
-                failed.insert(job.need, (wait, Instant::now() + wait));
+                *due = Instant::now() + backoff.pause().max(began.elapsed() * 20).min(LAST_RETRY);
             } else {
-                tracing::debug!("{}: this node is ready to take it over", job.key);
+                tracing::debug!("{}: this node is ready to take it over", job.id);
                 failed.remove(&job.need);
-                host.placements.prepared.lock().insert(job.need);
-                host.placements.changed.notify_one();
+                placements.prepared.lock().insert(job.need);
+                placements.changed.notify_one();
             }
         }
         let retry = failed.values().map(|(_, due)| *due).min();
         tokio::select! {
-            () = host.placements.started.notified() => {}
-            () = host.setup.nodes.changed(Some(&view)) => {}
+            () = placements.started.notified() => {}
+            () = nodes.changed(Some(&view)) => {}
             () = sleep_until(retry.unwrap_or_else(Instant::now)), if retry.is_some() => {}
         }
-        sleep(BREATH).await;
+        sleep(LEAST_PAUSE).await;
     }
 }
 
 /// One job for each need that is not met. Forgets those that no operator has any more.
-fn unmet(host: &Host, view: &View) -> Vec<Job> {
+fn unmet(placements: &Placements, view: &View) -> Vec<Job> {
     let nodes: Vec<_> = view.members.iter().map(Member::for_placement).collect();
-    let (entries, mut prepared) = (host.placements.entries.lock(), host.placements.prepared.lock());
+    let (entries, mut prepared) = (placements.entries.lock(), placements.prepared.lock());
     let (mut needs, mut jobs) = (HashSet::new(), Vec::new());
     for (key, entry) in entries.iter().filter(|(_, entry)| !entry.is_held_here(view)) {
         if let Some(need) = need(key, entry)
@@ -81,15 +79,9 @@ fn unmet(host: &Host, view: &View) -> Vec<Job> {
             && needs.insert(need.clone())
             && !prepared.contains(&need)
         {
-            jobs.push(Job { need, key: key.clone(), uid: entry.uid.clone(), desired: entry.desired.clone() });
+            jobs.push(Job { need, id: entry.id.clone(), desired: entry.desired.clone() });
         }
     }
     prepared.retain(|need| needs.contains(need));
     jobs
-}
-
-async fn prepare(host: &Host, Job { key, uid, desired, .. }: &Job) -> Result<(), Failure> {
-    let (namespace, name) = key.split_once('/').expect("a key has both");
-    let module = host.sources.resolve(Wanter { namespace, name, uid }, desired).await?;
-    host.programs.precompile(&module).await
 }

@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use hibernal_bundle::os::{RELEASE_FILE, Release};
 use hibernal_config::{Role, UpdateCertificate};
-use hibernal_errand::Reply;
-use hibernal_errand::os::{RELEASE_FILE, Release, Report, Staged, Trial};
+use hibernal_privileged::{Reply, Report, Staged, Trial};
 
 use self::order::Slot;
 use self::steps::Device;

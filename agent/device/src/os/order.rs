@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use hibernal_bundle::write_atomically;
+use hibernal_base::file::write_atomically;
 use serde::{Deserialize, Serialize};
 
 /// On the boot partition.

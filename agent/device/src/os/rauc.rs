@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hibernal_errand::os::{IMAGE_FILE, LARGEST_UPDATE, Release};
+use hibernal_bundle::os::{IMAGE_FILE, LARGEST_UPDATE, Release};
 
 use crate::root::make_folder;
 use crate::{Root, tool};
@@ -76,8 +76,8 @@ fn gist(error: &anyhow::Error) -> String {
 
 #[cfg(test)]
 mod tests {
+    use hibernal_bundle::os::Version;
     use hibernal_config::UpdateCertificate;
-    use hibernal_errand::os::Version;
 
     use super::*;
     use crate::root::scratch;

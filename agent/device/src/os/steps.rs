@@ -4,7 +4,8 @@
 //! [`Device::start`] brings the two into line at each boot.
 
 use anyhow::{Context, Result, ensure};
-use hibernal_errand::os::{Failure, Release, Staged, Version};
+use hibernal_bundle::os::{Release, Version};
+use hibernal_privileged::{Failure, Staged};
 use serde::{Deserialize, Serialize};
 
 use super::order::{Order, Slot, TRIES, Tries};

@@ -10,8 +10,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use hibernal_bundle::os::Version;
 use hibernal_config::Role;
-use hibernal_errand::os::Version;
 
 use super::order::Order;
 use super::steps::{Record, Storage};

@@ -47,7 +47,7 @@ pub(super) struct Feed<'a> {
 
 enum State<'a> {
     Opening(BoxFuture<'a, Answer>),
-    Open(Leg),
+    Open(UpstreamWatch),
     Ended,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Feed<'a> {
     pub(super) fn new(session: &'a Session, query: Query, first: Response<Download>) -> Self {
         let encoding = Encoding::of(&first);
         let position = if encoding.is_some() { query.start.clone() } else { Position::Unknown };
-        let state = State::Open(Leg::new(session, first.into_body(), encoding));
+        let state = State::Open(UpstreamWatch::new(session, first.into_body(), encoding));
         Self { session, query, encoding, position, retry: Retry::default(), state }
     }
 
@@ -152,7 +152,7 @@ impl<'a> Feed<'a> {
             && response.status() == StatusCode::OK
             && Encoding::of(&response) == self.encoding
         {
-            self.state = State::Open(Leg::new(self.session, response.into_body(), self.encoding));
+            self.state = State::Open(UpstreamWatch::new(self.session, response.into_body(), self.encoding));
         }
         // After any other answer the watch simply ends. The guest renews it, and reads that answer for itself.
     }
@@ -192,7 +192,7 @@ impl<'a> Feed<'a> {
 }
 
 /// One upstream watch.
-struct Leg {
+struct UpstreamWatch {
     body: Download,
     framer: Framer,
     /// Received, but not yet framed.
@@ -201,7 +201,7 @@ struct Leg {
     expiry: Pin<Box<Sleep>>,
 }
 
-impl Leg {
+impl UpstreamWatch {
     fn new(session: &Session, body: Download, encoding: Option<Encoding>) -> Self {
         let expiry = Box::pin(sleep(session.timing().reauthorise_every.saturating_add(GRACE)));
         Self { body, framer: Framer::new(encoding), input: Bytes::new(), opened: Instant::now(), expiry }

@@ -23,8 +23,7 @@ use self::feed::{Feed, Item};
 pub(crate) use self::query::Query;
 use crate::{
     Activity::{Upkeep, Work},
-    guest::Reply,
-    serve::relay,
+    reply::{Reply, relay},
     session::Session,
 };
 

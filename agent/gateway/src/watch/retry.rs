@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hibernal_base::Backoff;
 use http::header;
 use tokio::time::Instant;
 
@@ -14,10 +15,15 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// So for this long after an outage a refusal is not final. No event flows meanwhile.
 const SETTLING: Duration = Duration::from_secs(30);
 
-#[derive(Default)]
 pub(super) struct Retry {
-    ceiling: Duration,
+    backoff: Backoff,
     last_outage: Option<Instant>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self { backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), last_outage: None }
+    }
 }
 
 impl Retry {
@@ -43,8 +49,7 @@ impl Retry {
 
     /// Pauses double, with jitter so that a thousand watches do not return in step.
     pub(super) fn pause(&mut self) -> Duration {
-        self.ceiling = (self.ceiling * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
-        self.ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+        self.backoff.pause().mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 }
 

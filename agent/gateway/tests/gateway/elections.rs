@@ -42,7 +42,7 @@ async fn renewed(cluster: &ControlPlane, old: &Value) -> Result<Value> {
 #[test]
 fn only_an_elections_lease_is_renewed_and_the_guest_meets_no_conflict() -> Result<()> {
     run(Timing::default(), async |cluster, scene| {
-        let (held, _keeper) = lead(cluster, &scene).await?;
+        let (held, _renewal) = lead(cluster, &scene).await?;
         let (_, data) = call(&scene.guest, Request::post(leases(&scene)), &lease("data")).await?;
         assert!(scene.take_activity().iter().all(|activity| *activity == Activity::Poll));
         renewed(cluster, &renewed(cluster, &held).await?).await?;
@@ -59,7 +59,7 @@ fn only_an_elections_lease_is_renewed_and_the_guest_meets_no_conflict() -> Resul
 #[test]
 fn a_lapsed_leader_is_held_back_until_it_is_renewed_and_ended_if_it_was_replaced() -> Result<()> {
     run(Timing::default(), async |cluster, scene| {
-        let (held, keeper) = lead(cluster, &scene).await?;
+        let (held, renewal) = lead(cluster, &scene).await?;
         scene.relay.go_down();
         until("the Lease to lapse", || scene.gateway.lease_has_lapsed()).await?;
         let (_, refusal) = call(&scene.guest, Request::post(scene.path("configmaps")), &json!({})).await?;
@@ -71,7 +71,7 @@ fn a_lapsed_leader_is_held_back_until_it_is_renewed_and_ended_if_it_was_replaced
         let metadata = json!({"name": "leader", "namespace": scene.namespace});
         let taken = json!({"apiVersion": held["apiVersion"], "kind": "Lease", "metadata": metadata, "spec": {"holderIdentity": "pod"}});
         let taken = cluster.apply(&taken).await?;
-        assert!(matches!(keeper.await?, Error::LeaseLost { cause, .. } if cause.contains("pod")));
+        assert!(matches!(renewal.await?, Error::LeaseLost { cause, .. } if cause.contains("pod")));
         assert_eq!(cluster.get(&taken).await?, taken);
         Ok(())
     })

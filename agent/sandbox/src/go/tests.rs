@@ -27,7 +27,7 @@ fn run(wasm: &[u8]) -> (String, u64) {
     let folder = tempfile::tempdir().unwrap();
     let (path, runtime) = (folder.path().join("module.wasm"), Runtime::new(folder.path().into()).unwrap());
     std::fs::write(&path, wasm).unwrap();
-    let digest = ModuleDigest::of_file(&path).unwrap();
+    let digest = module_digest(&path).unwrap();
     compile(&path, None, Target::NATIVE, &runtime.entry(digest)).unwrap();
     let program = runtime.load(digest, Loading { spill: false, read_ahead: false, cramped: false }).unwrap();
     let printed = Arc::new(Mutex::new(Vec::new()));

@@ -6,7 +6,7 @@ use std::ops::Range;
 use hibernal_net::NetError;
 use wasmtime::{Caller, Extern, format_err};
 
-use super::Host;
+use super::StoreData;
 use crate::FileError;
 use crate::wait::Shared;
 
@@ -169,7 +169,7 @@ pub(super) fn u64_at(record: &[u8], offset: usize) -> u64 {
 }
 
 /// The calling guest's memory and state.
-pub(super) fn split<'a>(caller: &'a mut Caller<'_, Host>) -> wasmtime::Result<(Mem<'a>, &'a mut Host)> {
+pub(super) fn split<'a>(caller: &'a mut Caller<'_, StoreData>) -> wasmtime::Result<(Mem<'a>, &'a mut StoreData)> {
     let memory = caller.data().abi.memory.or_else(|| caller.get_export("memory").and_then(Extern::into_memory));
     let memory = memory.ok_or_else(|| format_err!("the module makes system calls but exports no `memory`"))?;
     let (bytes, host) = memory.data_and_store_mut(caller);
@@ -185,7 +185,7 @@ pub(super) fn split<'a>(caller: &'a mut Caller<'_, Host>) -> wasmtime::Result<(M
 /// Defines imports that return an error number. Each body sees the guest's memory and state under the given names.
 macro_rules! calls {
     ($linker:expr, $module:expr, |$mem:ident, $host:ident| $($name:ident($($arg:ident: $type:ty),*) $body:block)*) => {$(
-        $linker.func_wrap($module, stringify!($name), |mut caller: wasmtime::Caller<'_, Host>, $($arg: $type),*| {
+        $linker.func_wrap($module, stringify!($name), |mut caller: wasmtime::Caller<'_, StoreData>, $($arg: $type),*| {
             #[allow(unused_mut, unused_variables)]
             let (mut $mem, $host) = $crate::p1::abi::split(&mut caller)?;
             #[allow(unused_mut)]
@@ -209,4 +209,5 @@ macro_rules! blocking_calls {
     )*};
 }
 
-pub(super) use {blocking_calls, calls};
+pub(super) use blocking_calls;
+pub(super) use calls;

@@ -4,7 +4,7 @@ use wasmtime::Linker;
 
 use super::abi::{Errno, Mem, Outcome, calls};
 use super::descriptors::{Object, filetype};
-use super::{Host, WASI};
+use super::{StoreData, WASI};
 use crate::files::{Access, Node};
 use crate::limits::MAX_TRANSFER_BYTES;
 
@@ -21,16 +21,16 @@ fn write_stat(mem: &mut Mem, at: u32, node: &Node) -> Outcome {
 }
 
 /// The folder that a path starts from, and the path.
-fn place<'a>(mem: &'a Mem, host: &'a Host, fd: u32, path: u32, len: u32) -> Outcome<(&'a Node, &'a str)> {
+fn place<'a>(mem: &'a Mem, host: &'a StoreData, fd: u32, path: u32, len: u32) -> Outcome<(&'a Node, &'a str)> {
     Ok((host.abi.descriptors.node(fd, Errno::NotFolder)?, mem.text(path, len)?))
 }
 
-fn find(mem: &Mem, host: &Host, fd: u32, path: u32, len: u32) -> Outcome<Node> {
+fn find(mem: &Mem, host: &StoreData, fd: u32, path: u32, len: u32) -> Outcome<Node> {
     let (from, path) = place(mem, host, fd, path, len)?;
     Ok(host.launch.files.find(from, path)?)
 }
 
-fn remove(mem: &Mem, host: &Host, fd: u32, path: u32, len: u32, is_folder: bool) -> Outcome {
+fn remove(mem: &Mem, host: &StoreData, fd: u32, path: u32, len: u32, is_folder: bool) -> Outcome {
     let (from, path) = place(mem, host, fd, path, len)?;
     Ok(host.launch.files.remove(from, path, is_folder)?)
 }
@@ -50,7 +50,7 @@ pub(super) fn read_at(mem: &mut Mem, node: &Node, offset: u64, iovecs: u32, coun
     Ok(bytes.len())
 }
 
-fn seek(host: &mut Host, fd: u32, offset: i64, whence: u32) -> Outcome<u64> {
+fn seek(host: &mut StoreData, fd: u32, offset: i64, whence: u32) -> Outcome<u64> {
     let Object::Node { node, position, .. } = &mut host.abi.descriptors.get_mut(fd)?.object else {
         return Err(Errno::NotSeekable);
     };
@@ -59,7 +59,7 @@ fn seek(host: &mut Host, fd: u32, offset: i64, whence: u32) -> Outcome<u64> {
     Ok(*position)
 }
 
-pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
+pub(super) fn define(linker: &mut Linker<StoreData>) -> wasmtime::Result<()> {
     calls! { linker, WASI, |mem, host|
         fd_prestat_get(fd: u32, out: u32) {
             let Object::Root(_) = host.abi.descriptors.get(fd)?.object else { return Err(Errno::BadDescriptor) };

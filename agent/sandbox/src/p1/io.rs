@@ -4,7 +4,7 @@ use wasmtime::Linker;
 
 use super::abi::{Errno, Mem, Outcome, blocking_calls, calls};
 use super::descriptors::{Descriptor, Object};
-use super::{HIBERNAL, Host, WASI, fs};
+use super::{HIBERNAL, StoreData, WASI, fs};
 use crate::limits::MAX_TRANSFER_BYTES;
 
 const FLAG_NONBLOCK: u32 = 4;
@@ -12,7 +12,7 @@ const SHUT_READ: u32 = 1;
 const SHUT_WRITE: u32 = 2;
 const ALL_RIGHTS: u64 = (1 << 30) - 1;
 
-async fn read(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: u32) -> Outcome<usize> {
+async fn read(mem: &mut Mem<'_>, host: &mut StoreData, fd: u32, iovecs: u32, count: u32) -> Outcome<usize> {
     let Descriptor { object, nonblocking } = host.abi.descriptors.get_mut(fd)?;
     match object {
         Object::Input => Ok(0),
@@ -32,7 +32,7 @@ async fn read(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: u
     }
 }
 
-async fn write(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: u32) -> Outcome<usize> {
+async fn write(mem: &mut Mem<'_>, host: &mut StoreData, fd: u32, iovecs: u32, count: u32) -> Outcome<usize> {
     if let Object::Node { node, position, append } = &mut host.abi.descriptors.get_mut(fd)?.object {
         let written;
         (written, *position) = fs::write_at(mem, node, (!*append).then_some(*position), iovecs, count)?;
@@ -53,7 +53,7 @@ async fn write(mem: &mut Mem<'_>, host: &mut Host, fd: u32, iovecs: u32, count: 
     }
 }
 
-pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
+pub(super) fn define(linker: &mut Linker<StoreData>) -> wasmtime::Result<()> {
     blocking_calls! { linker, WASI, |mem, host|
         fd_read(fd: u32, iovecs: u32, count: u32, out: u32) {
             let bytes = read(&mut mem, host, fd, iovecs, count).await?;

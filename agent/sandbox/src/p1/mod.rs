@@ -13,18 +13,18 @@ mod timer_report;
 
 use std::sync::Arc;
 
+use descriptors::Descriptors;
+use timer_heap::TimerHeap;
+use timer_report::TimerReport;
 use wasmtime::{Engine, ExternType, InstancePre, Linker, Memory, Module, bail};
 
 use crate::wait::Shared;
 use crate::{Launch, context, mapping};
-use descriptors::Descriptors;
-use timer_heap::TimerHeap;
-use timer_report::TimerReport;
 
 const WASI: &str = "wasi_snapshot_preview1";
 const HIBERNAL: &str = "hibernal_v1";
 
-pub(crate) type Host = context::Host<State>;
+pub(crate) type StoreData = context::StoreData<State>;
 
 pub(crate) struct State {
     memory: Option<Memory>,
@@ -33,7 +33,7 @@ pub(crate) struct State {
     timer_report: TimerReport,
 }
 
-pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
+pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<StoreData>> {
     let mut linker = Linker::new(engine);
     fs::define(&mut linker)?;
     io::define(&mut linker)?;
@@ -42,7 +42,7 @@ pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
     Ok(linker)
 }
 
-pub(crate) fn link(linker: &Linker<Host>, module: &Module) -> wasmtime::Result<InstancePre<Host>> {
+pub(crate) fn link(linker: &Linker<StoreData>, module: &Module) -> wasmtime::Result<InstancePre<StoreData>> {
     let linked = linker.instantiate_pre(module)?;
     if !matches!(module.get_export("_start"), Some(ExternType::Func(_))) {
         bail!("it exports no `_start` function; build it as a command, not a library");
@@ -55,7 +55,7 @@ pub(crate) fn is_adapted(module: &Module) -> bool {
     module.imports().any(|import| (import.module(), import.name()) == (HIBERNAL, "report_timers"))
 }
 
-pub(crate) async fn run(linked: InstancePre<Host>, launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
+pub(crate) async fn run(linked: InstancePre<StoreData>, launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
     let descriptors = Descriptors::new(launch.files.root());
     let state = State { memory: None, descriptors, timer_heap: None, timer_report: TimerReport::default() };
     let mut store = context::store(linked.module().engine(), launch, shared, state);

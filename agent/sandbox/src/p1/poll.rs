@@ -7,7 +7,7 @@ use wasmtime::Linker;
 use super::abi::{Errno, Mem, Outcome, blocking_calls, calls, u32_at, u64_at};
 use super::descriptors::{Descriptors, Object};
 use super::timer_heap::TimerHeap;
-use super::{HIBERNAL, Host, State, WASI, process};
+use super::{HIBERNAL, State, StoreData, WASI, process};
 use crate::Timers;
 use crate::limits::{MAX_HANDLES, MAX_TRANSFER_BYTES};
 use crate::wait::Shared;
@@ -31,7 +31,7 @@ struct Subscription {
 }
 
 impl Subscription {
-    fn parse(record: &[u8; SUBSCRIPTION_BYTES], host: &Host) -> Outcome<Self> {
+    fn parse(record: &[u8; SUBSCRIPTION_BYTES], host: &StoreData) -> Outcome<Self> {
         let interest = match record[8] {
             CLOCK => {
                 let (now, timeout) = (process::clock(host, u32_at(record, 16))?, u64_at(record, 24));
@@ -75,7 +75,7 @@ impl Subscription {
     }
 }
 
-async fn poll(mem: &mut Mem<'_>, host: &mut Host, at: u32, count: usize) -> Outcome<Vec<[u64; 4]>> {
+async fn poll(mem: &mut Mem<'_>, host: &mut StoreData, at: u32, count: usize) -> Outcome<Vec<[u64; 4]>> {
     if count == 0 || count > 2 * MAX_HANDLES {
         return Err(Errno::Invalid);
     }
@@ -103,7 +103,7 @@ async fn poll(mem: &mut Mem<'_>, host: &mut Host, at: u32, count: usize) -> Outc
     Ok(shared.wait(timers, events).await)
 }
 
-pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
+pub(super) fn define(linker: &mut Linker<StoreData>) -> wasmtime::Result<()> {
     blocking_calls! { linker, WASI, |mem, host|
         poll_oneoff(subscriptions: u32, events_out: u32, count: u32, count_out: u32) {
             let events = poll(&mut mem, host, subscriptions, count as usize).await?;

@@ -7,13 +7,13 @@ use wasmtime::Linker;
 use wasmtime_wasi::I32Exit;
 
 use super::abi::{Errno, Mem, Outcome, blocking_calls, calls};
-use super::{Host, WASI};
+use super::{StoreData, WASI};
 
 const REALTIME: u32 = 0;
 const MONOTONIC: u32 = 1;
 
 /// A clock's reading in nanoseconds.
-pub(super) fn clock(host: &Host, id: u32) -> Outcome<u64> {
+pub(super) fn clock(host: &StoreData, id: u32) -> Outcome<u64> {
     match id {
         REALTIME => Ok(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64),
         MONOTONIC => Ok(host.shared.now()),
@@ -21,7 +21,7 @@ pub(super) fn clock(host: &Host, id: u32) -> Outcome<u64> {
     }
 }
 
-fn environment(host: &Host) -> Vec<String> {
+fn environment(host: &StoreData) -> Vec<String> {
     host.launch.env.iter().map(|(name, value)| format!("{name}={value}")).collect()
 }
 
@@ -40,7 +40,7 @@ fn write_strings(mem: &mut Mem, strings: &[String], pointers_out: u32, text_out:
     mem.write(text_out, &text)
 }
 
-pub(super) fn define(linker: &mut Linker<Host>) -> wasmtime::Result<()> {
+pub(super) fn define(linker: &mut Linker<StoreData>) -> wasmtime::Result<()> {
     calls! { linker, WASI, |mem, host|
         args_sizes_get(count: u32, bytes: u32) { write_sizes(&mut mem, &host.launch.args, count, bytes) }
         args_get(pointers: u32, text: u32) { write_strings(&mut mem, &host.launch.args, pointers, text) }

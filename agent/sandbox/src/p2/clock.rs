@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use wasmtime::Result;
-use wasmtime::component::Resource;
+use wasmtime::component::{HasData, Resource, ResourceTable};
 use wasmtime_wasi::p2::bindings::clocks::monotonic_clock;
 use wasmtime_wasi::p2::{DynPollable, Pollable, subscribe};
 
-use super::Host;
 use crate::Timers;
 use crate::wait::Shared;
 
@@ -27,7 +26,17 @@ impl Pollable for Deadline {
     }
 }
 
-impl monotonic_clock::Host for Host {
+/// What the clock uses of a store.
+pub(super) struct Clock<'a> {
+    pub(super) table: &'a mut ResourceTable,
+    pub(super) shared: &'a Arc<Shared>,
+}
+
+impl HasData for Clock<'static> {
+    type Data<'a> = Clock<'a>;
+}
+
+impl monotonic_clock::Host for Clock<'_> {
     fn now(&mut self) -> Result<u64> {
         Ok(self.shared.now())
     }
@@ -37,8 +46,8 @@ impl monotonic_clock::Host for Host {
     }
 
     fn subscribe_instant(&mut self, nanos: u64) -> Result<Resource<DynPollable>> {
-        let deadline = self.abi.table.push(Deadline { shared: self.shared.clone(), nanos })?;
-        subscribe(&mut self.abi.table, deadline)
+        let deadline = self.table.push(Deadline { shared: self.shared.clone(), nanos })?;
+        subscribe(self.table, deadline)
     }
 
     fn subscribe_duration(&mut self, nanos: u64) -> Result<Resource<DynPollable>> {

@@ -1,7 +1,7 @@
 //! `wasi:filesystem` on the guest's files.
 
 use wasmtime::Result;
-use wasmtime::component::Resource;
+use wasmtime::component::{HasData, Resource, ResourceTable};
 use wasmtime_wasi::p2::bindings::clocks::wall_clock::Datetime;
 use wasmtime_wasi::p2::bindings::filesystem::preopens;
 use wasmtime_wasi::p2::bindings::filesystem::types::{
@@ -11,10 +11,10 @@ use wasmtime_wasi::p2::bindings::filesystem::types::{
 use wasmtime_wasi::p2::{DynInputStream, DynOutputStream, FsError, FsResult};
 
 use super::fs_streams::{Reader, Writer};
-use super::{Host, retype};
-use crate::FileError;
+use super::retype;
 use crate::files::{Access, Node};
 use crate::limits::MAX_TRANSFER_BYTES;
+use crate::{FileError, Files};
 
 type Handle = Resource<types::Descriptor>;
 
@@ -58,34 +58,44 @@ fn identity(node: &Node) -> MetadataHashValue {
     MetadataHashValue { lower: node.inode(), upper: 0 }
 }
 
-impl Host {
+/// What the file system uses of a store.
+pub(super) struct Filesystem<'a> {
+    pub(super) table: &'a mut ResourceTable,
+    pub(super) files: &'a Files,
+}
+
+impl HasData for Filesystem<'static> {
+    type Data<'a> = Filesystem<'a>;
+}
+
+impl Filesystem<'_> {
     fn node(&self, handle: &Handle) -> FsResult<&Node> {
-        Ok(self.abi.table.get(&retype(handle))?)
+        Ok(self.table.get(&retype(handle))?)
     }
 
     fn find(&self, from: &Handle, path: &str) -> FsResult<Node> {
-        Ok(self.launch.files.find(self.node(from)?, path).map_err(code)?)
+        Ok(self.files.find(self.node(from)?, path).map_err(code)?)
     }
 
     fn writer(&mut self, file: &Handle, offset: Option<u64>) -> FsResult<Resource<DynOutputStream>> {
         let node = Some(self.node(file)?).filter(|node| node.writable).ok_or(ErrorCode::BadDescriptor)?.clone();
-        Ok(self.abi.table.push::<DynOutputStream>(Box::new(Writer(node, offset)))?)
+        Ok(self.table.push::<DynOutputStream>(Box::new(Writer(node, offset)))?)
     }
 }
 
-impl preopens::Host for Host {
+impl preopens::Host for Filesystem<'_> {
     fn get_directories(&mut self) -> Result<Vec<(Handle, String)>> {
-        Ok(vec![(retype(&self.abi.table.push(self.launch.files.root())?), "/".into())])
+        Ok(vec![(retype(&self.table.push(self.files.root())?), "/".into())])
     }
 }
 
-impl types::Host for Host {
+impl types::Host for Filesystem<'_> {
     fn convert_error_code(&mut self, error: FsError) -> Result<ErrorCode> {
         error.downcast()
     }
 
     fn filesystem_error_code(&mut self, error: Resource<wasmtime::Error>) -> Result<Option<ErrorCode>> {
-        Ok(self.abi.table.get(&error)?.downcast_ref().copied().map(code))
+        Ok(self.table.get(&error)?.downcast_ref().copied().map(code))
     }
 }
 
@@ -98,7 +108,7 @@ macro_rules! unsupported {
     )*};
 }
 
-impl types::HostDescriptor for Host {
+impl types::HostDescriptor for Filesystem<'_> {
     unsupported! {
         link_at(PathFlags, String, Handle, String) -> ();
         set_times(NewTimestamp, NewTimestamp) -> ();
@@ -123,19 +133,19 @@ impl types::HostDescriptor for Host {
     }
 
     async fn create_directory_at(&mut self, this: Handle, path: String) -> FsResult<()> {
-        Ok(self.launch.files.create_folder(self.node(&this)?, &path).map_err(code)?)
+        Ok(self.files.create_folder(self.node(&this)?, &path).map_err(code)?)
     }
 
     async fn remove_directory_at(&mut self, this: Handle, path: String) -> FsResult<()> {
-        Ok(self.launch.files.remove(self.node(&this)?, &path, true).map_err(code)?)
+        Ok(self.files.remove(self.node(&this)?, &path, true).map_err(code)?)
     }
 
     async fn unlink_file_at(&mut self, this: Handle, path: String) -> FsResult<()> {
-        Ok(self.launch.files.remove(self.node(&this)?, &path, false).map_err(code)?)
+        Ok(self.files.remove(self.node(&this)?, &path, false).map_err(code)?)
     }
 
     async fn rename_at(&mut self, this: Handle, old: String, other: Handle, new: String) -> FsResult<()> {
-        Ok(self.launch.files.rename((self.node(&this)?, &old), (self.node(&other)?, &new)).map_err(code)?)
+        Ok(self.files.rename((self.node(&this)?, &old), (self.node(&other)?, &new)).map_err(code)?)
     }
 
     async fn advise(&mut self, _: Handle, _: u64, _: u64, _: Advice) -> FsResult<()> {
@@ -177,8 +187,8 @@ impl types::HostDescriptor for Host {
             write: flags.contains(DescriptorFlags::WRITE),
             folder: how.contains(OpenFlags::DIRECTORY),
         };
-        let node = self.launch.files.open(self.node(&this)?, &path, access).map_err(code)?;
-        Ok(retype(&self.abi.table.push(node)?))
+        let node = self.files.open(self.node(&this)?, &path, access).map_err(code)?;
+        Ok(retype(&self.table.push(node)?))
     }
 
     async fn read(&mut self, this: Handle, limit: u64, offset: u64) -> FsResult<(Vec<u8>, bool)> {
@@ -189,12 +199,12 @@ impl types::HostDescriptor for Host {
 
     fn read_via_stream(&mut self, this: Handle, offset: u64) -> FsResult<Resource<DynInputStream>> {
         let node = Some(self.node(&this)?).filter(|node| !node.is_folder()).ok_or(ErrorCode::IsDirectory)?.clone();
-        Ok(self.abi.table.push::<DynInputStream>(Box::new(Reader(node, offset)))?)
+        Ok(self.table.push::<DynInputStream>(Box::new(Reader(node, offset)))?)
     }
 
     async fn read_directory(&mut self, this: Handle) -> FsResult<Resource<types::DirectoryEntryStream>> {
         let folder = self.find(&this, ".")?;
-        Ok(retype(&self.abi.table.push(Listing(folder, String::new()))?))
+        Ok(retype(&self.table.push(Listing(folder, String::new()))?))
     }
 
     async fn readlink_at(&mut self, this: Handle, path: String) -> FsResult<String> {
@@ -222,18 +232,18 @@ impl types::HostDescriptor for Host {
     }
 
     fn drop(&mut self, this: Handle) -> Result<()> {
-        self.abi.table.delete::<Node>(retype(&this))?;
+        self.table.delete::<Node>(retype(&this))?;
         Ok(())
     }
 }
 
-impl types::HostDirectoryEntryStream for Host {
+impl types::HostDirectoryEntryStream for Filesystem<'_> {
     async fn read_directory_entry(
         &mut self,
         this: Resource<types::DirectoryEntryStream>,
     ) -> FsResult<Option<DirectoryEntry>> {
-        let Listing(folder, last) = self.abi.table.get_mut(&retype(&this))?;
-        let next = self.launch.files.list(folder).map_err(code)?.into_iter().find(|listed| listed.name > *last);
+        let Listing(folder, last) = self.table.get_mut(&retype(&this))?;
+        let next = self.files.list(folder).map_err(code)?.into_iter().find(|listed| listed.name > *last);
         Ok(next.map(|listed| {
             last.clone_from(&listed.name);
             DirectoryEntry { type_: kind(listed.is_folder), name: listed.name }
@@ -241,7 +251,7 @@ impl types::HostDirectoryEntryStream for Host {
     }
 
     fn drop(&mut self, this: Resource<types::DirectoryEntryStream>) -> Result<()> {
-        self.abi.table.delete::<Listing>(retype(&this))?;
+        self.table.delete::<Listing>(retype(&this))?;
         Ok(())
     }
 }

@@ -13,7 +13,7 @@ use wasmtime_wasi::p2::bindings::sockets::network::{ErrorCode, IpAddress};
 use wasmtime_wasi::p2::{DynPollable, Network, Pollable, SocketResult, subscribe};
 
 use super::tcp::code;
-use super::{Host, retype};
+use super::{StoreData, retype};
 use crate::wait::Shared;
 
 type Handle = Resource<ResolveAddressStream>;
@@ -42,14 +42,14 @@ impl Pollable for Query {
     }
 }
 
-impl ip_name_lookup::Host for Host {
+impl ip_name_lookup::Host for StoreData {
     fn resolve_addresses(&mut self, _: Resource<Network>, name: String) -> SocketResult<Handle> {
         let query = Query(Progress::Asked(self.launch.network.lookup(name).map_err(code)?), self.shared.clone());
         Ok(retype(&self.abi.table.push(query)?))
     }
 }
 
-impl ip_name_lookup::HostResolveAddressStream for Host {
+impl ip_name_lookup::HostResolveAddressStream for StoreData {
     fn resolve_next_address(&mut self, this: Handle) -> SocketResult<Option<IpAddress>> {
         let Query(progress, _) = self.abi.table.get_mut(&retype(&this))?;
         let _ = progress.poll(&mut Context::from_waker(Waker::noop()));

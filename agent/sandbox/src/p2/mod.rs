@@ -18,18 +18,21 @@ use wasmtime::component::{HasSelf, Linker, Resource, ResourceTable};
 use wasmtime_wasi::p2::bindings::{CommandPre, cli, clocks, filesystem, sockets};
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
 
+use self::clock::Clock;
+use self::fs::Filesystem;
+use self::stdio::Stdio;
 use crate::limits::{MAX_CALL_BYTES, MAX_HANDLES};
 use crate::wait::Shared;
 use crate::{Launch, context};
 
-pub(crate) type Host = context::Host<State>;
+pub(crate) type StoreData = context::StoreData<State>;
 
 pub(crate) struct State {
     wasi: WasiCtx,
     table: ResourceTable,
 }
 
-impl WasiView for Host {
+impl WasiView for StoreData {
     fn ctx(&mut self) -> WasiCtxView<'_> {
         WasiCtxView { ctx: &mut self.abi.wasi, table: &mut self.abi.table }
     }
@@ -40,22 +43,30 @@ fn retype<From: 'static, To: 'static>(resource: &Resource<From>) -> Resource<To>
     if resource.owned() { Resource::new_own(resource.rep()) } else { Resource::new_borrow(resource.rep()) }
 }
 
-pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<Host>> {
+pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<StoreData>> {
     let mut linker = Linker::new(engine);
     wasmtime_wasi::p2::add_to_linker_async(&mut linker)?;
     linker.allow_shadowing(true);
-    cli::stdout::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
-    cli::stderr::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
-    clocks::monotonic_clock::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
-    filesystem::preopens::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
-    filesystem::types::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
-    sockets::ip_name_lookup::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
-    sockets::tcp::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
-    sockets::tcp_create_socket::add_to_linker::<_, HasSelf<Host>>(&mut linker, |host| host)?;
+    let stdio: fn(&mut StoreData) -> Stdio = |host| Stdio { table: &mut host.abi.table, output: &host.launch.output };
+    let files: fn(&mut StoreData) -> Filesystem =
+        |host| Filesystem { table: &mut host.abi.table, files: &host.launch.files };
+    let clock: fn(&mut StoreData) -> Clock = |host| Clock { table: &mut host.abi.table, shared: &host.shared };
+    cli::stdout::add_to_linker::<_, Stdio>(&mut linker, stdio)?;
+    cli::stderr::add_to_linker::<_, Stdio>(&mut linker, stdio)?;
+    clocks::monotonic_clock::add_to_linker::<_, Clock>(&mut linker, clock)?;
+    filesystem::preopens::add_to_linker::<_, Filesystem>(&mut linker, files)?;
+    filesystem::types::add_to_linker::<_, Filesystem>(&mut linker, files)?;
+    sockets::ip_name_lookup::add_to_linker::<_, HasSelf<StoreData>>(&mut linker, |host| host)?;
+    sockets::tcp::add_to_linker::<_, HasSelf<StoreData>>(&mut linker, |host| host)?;
+    sockets::tcp_create_socket::add_to_linker::<_, HasSelf<StoreData>>(&mut linker, |host| host)?;
     Ok(linker)
 }
 
-pub(crate) async fn run(linked: CommandPre<Host>, mut launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
+pub(crate) async fn run(
+    linked: CommandPre<StoreData>,
+    mut launch: Launch,
+    shared: Arc<Shared>,
+) -> wasmtime::Result<i32> {
     let wasi = WasiCtx::builder()
         .args(&std::mem::take(&mut launch.args))
         .envs(&std::mem::take(&mut launch.env))

@@ -2,11 +2,10 @@
 
 use bytes::Bytes;
 use wasmtime::Result;
-use wasmtime::component::Resource;
+use wasmtime::component::{HasData, Resource, ResourceTable};
 use wasmtime_wasi::p2::bindings::cli::{stderr, stdout};
 use wasmtime_wasi::p2::{DynOutputStream, OutputStream, Pollable, StreamError, StreamResult};
 
-use super::Host;
 use crate::Output;
 use crate::limits::MAX_TRANSFER_BYTES;
 
@@ -35,13 +34,23 @@ impl OutputStream for Console {
     }
 }
 
-impl stdout::Host for Host {
+/// What output uses of a store.
+pub(super) struct Stdio<'a> {
+    pub(super) table: &'a mut ResourceTable,
+    pub(super) output: &'a Output,
+}
+
+impl HasData for Stdio<'static> {
+    type Data<'a> = Stdio<'a>;
+}
+
+impl stdout::Host for Stdio<'_> {
     fn get_stdout(&mut self) -> Result<Resource<DynOutputStream>> {
-        Ok(self.abi.table.push::<DynOutputStream>(Box::new(Console(self.launch.output.clone())))?)
+        Ok(self.table.push::<DynOutputStream>(Box::new(Console(self.output.clone())))?)
     }
 }
 
-impl stderr::Host for Host {
+impl stderr::Host for Stdio<'_> {
     fn get_stderr(&mut self) -> Result<Resource<DynOutputStream>> {
         stdout::Host::get_stdout(self)
     }

@@ -14,7 +14,7 @@ use wasmtime_wasi::p2::{
 };
 
 use super::tcp_streams::{Reader, Writer};
-use super::{Host, retype};
+use super::{StoreData, retype};
 use crate::wait::Shared;
 
 type Handle = Resource<TcpSocket>;
@@ -62,7 +62,7 @@ pub(super) fn code(error: NetError) -> ErrorCode {
     }
 }
 
-impl Host {
+impl StoreData {
     fn socket(&mut self, handle: &Handle) -> SocketResult<&mut Socket> {
         Ok(self.abi.table.get_mut(&retype(handle))?)
     }
@@ -92,7 +92,7 @@ macro_rules! options {
     )*};
 }
 
-impl tcp::HostTcpSocket for Host {
+impl tcp::HostTcpSocket for StoreData {
     async fn start_bind(&mut self, this: Handle, _: Resource<Network>, address: IpSocketAddress) -> SocketResult<()> {
         let Phase::Unbound = self.socket(&this)?.phase else { return Err(ErrorCode::InvalidState.into()) };
         let address = SocketAddr::from(address);
@@ -224,9 +224,9 @@ impl tcp::HostTcpSocket for Host {
     }
 }
 
-impl tcp::Host for Host {}
+impl tcp::Host for StoreData {}
 
-impl tcp_create_socket::Host for Host {
+impl tcp_create_socket::Host for StoreData {
     fn create_tcp_socket(&mut self, family: IpAddressFamily) -> SocketResult<Handle> {
         let ip: IpAddr = match family {
             IpAddressFamily::Ipv4 => Ipv4Addr::LOCALHOST.into(),
@@ -236,7 +236,7 @@ impl tcp_create_socket::Host for Host {
     }
 }
 
-impl network::Host for Host {
+impl network::Host for StoreData {
     fn convert_error_code(&mut self, error: SocketError) -> Result<ErrorCode> {
         error.downcast()
     }
@@ -246,7 +246,7 @@ impl network::Host for Host {
     }
 }
 
-impl network::HostNetwork for Host {
+impl network::HostNetwork for StoreData {
     fn drop(&mut self, this: Resource<Network>) -> Result<()> {
         self.abi.table.delete(this)?;
         Ok(())

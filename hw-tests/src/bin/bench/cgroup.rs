@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::usage::{MIB, field};
+use crate::units::{MIB, field};
 
 /// What the two versions call things.
 struct Names {

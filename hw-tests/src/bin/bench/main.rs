@@ -11,6 +11,8 @@ mod options;
 mod report;
 mod results;
 mod scenarios;
+mod search;
+mod units;
 mod usage;
 
 use std::process::ExitCode;

@@ -115,7 +115,7 @@ pub enum Scenario {
     /// A ring whose operators hold 0 to 3 MiB each
     Heap,
     /// An active ring under a memory limit
-    Squeeze,
+    SmallBudget,
     /// Go modules, distinct and shared, beside native Go
     Go,
     /// Many operators that share ten modules
@@ -149,8 +149,14 @@ pub struct Plan {
 impl From<Options> for Plan {
     fn from(options: Options) -> Self {
         let Options { quick, only, sizes, limit_mib, settle, duration, cgroup, host_flags, .. } = options;
-        let usual =
-            [Scenario::Ring, Scenario::Heap, Scenario::Squeeze, Scenario::Go, Scenario::Scale, Scenario::Neighbours];
+        let usual = [
+            Scenario::Ring,
+            Scenario::Heap,
+            Scenario::SmallBudget,
+            Scenario::Go,
+            Scenario::Scale,
+            Scenario::Neighbours,
+        ];
         let folder = if quick { "dist/bench-quick" } else { "dist/bench" };
         Self {
             out: options.out.unwrap_or_else(|| repository().join(folder)),
@@ -178,8 +184,8 @@ impl Plan {
             (Scenario::Ring, true) => &[1, 10],
             (Scenario::Heap, false) => &[20],
             (Scenario::Limit, _) => &[],
-            (Scenario::Squeeze | Scenario::IdleHour | Scenario::RingLimit, false) => &[100],
-            (Scenario::Heap | Scenario::Squeeze | Scenario::IdleHour | Scenario::RingLimit, true) => &[10],
+            (Scenario::SmallBudget | Scenario::IdleHour | Scenario::RingLimit, false) => &[100],
+            (Scenario::Heap | Scenario::SmallBudget | Scenario::IdleHour | Scenario::RingLimit, true) => &[10],
             (Scenario::Neighbours, _) => &[10],
             (Scenario::Go, false) => &[1, 5],
             (Scenario::Go, true) => &[1, 3],

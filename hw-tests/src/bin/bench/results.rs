@@ -8,7 +8,7 @@ use std::{fmt, fs, io};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::limit::Bracket;
+use crate::search::Bracket;
 
 const FILE: &str = "results.json";
 
@@ -18,7 +18,7 @@ const FILE: &str = "results.json";
 pub struct Results {
     pub ring: Vec<Row<Comparison>>,
     pub heap: Vec<Row<Comparison>>,
-    pub squeeze: Vec<Row<Squeeze>>,
+    pub squeeze: Vec<Row<SmallBudget>>,
     pub go: Vec<Row<Comparison>>,
     pub scale: Vec<Row<Scale>>,
     pub neighbours: Vec<Row<Neighbours>>,
@@ -119,7 +119,7 @@ pub struct NativeFigures {
 
 /// An active ring with and without a memory limit.
 #[derive(Serialize, Deserialize)]
-pub struct Squeeze {
+pub struct SmallBudget {
     pub limit_mib: usize,
     pub unlimited: Latency,
     pub unlimited_memory: Memory,

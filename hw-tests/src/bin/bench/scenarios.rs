@@ -8,7 +8,7 @@ use crate::hosted::{Hosted, PageCache, check_no_restarts, never_swapping, quickl
 use crate::lab::Lab;
 use crate::native::{Language, Native};
 use crate::options::Scenario;
-use crate::results::{Comparison, HostedFigures, Latency, Limited, NativeFigures, Scale, Shape, Squeeze};
+use crate::results::{Comparison, HostedFigures, Latency, Limited, NativeFigures, Scale, Shape, SmallBudget};
 use crate::{idle_hour, limit, neighbours, usage};
 
 /// Changes that go round unmeasured, while connections and caches fill.
@@ -49,7 +49,9 @@ pub async fn run(scenario: Scenario, lab: &Lab<'_>) -> Result<()> {
                     lab.record(|results| &mut results.go, shape, compare(lab, Language::Go, shape).await?)?;
                 }
             }
-            Scenario::Squeeze => lab.record(|results| &mut results.squeeze, distinct, squeeze(lab, distinct).await?)?,
+            Scenario::SmallBudget => {
+                lab.record(|results| &mut results.squeeze, distinct, squeeze(lab, distinct).await?)?
+            }
             Scenario::Scale => {
                 let shape = Shape { modules: operators.min(SHARED_MODULES), ..distinct };
                 lab.record(|results| &mut results.scale, shape, scale(lab, shape).await?)?;
@@ -135,7 +137,7 @@ async fn native_alone(lab: &Lab<'_>, language: Language, shape: Shape) -> Result
 }
 
 /// Keeps a ring busy under the default policy, first without a memory limit and then restarted under one.
-async fn squeeze(lab: &Lab<'_>, shape: Shape) -> Result<Squeeze> {
+async fn squeeze(lab: &Lab<'_>, shape: Shape) -> Result<SmallBudget> {
     ensure!(lab.cgroup()?.is_some(), "this scenario needs a memory cgroup");
     let limit_mib = lab.plan.limit_mib;
     let mut hosted = Hosted::prepare(lab, &guests(Language::Rust, shape), json!({})).await?;
@@ -153,7 +155,7 @@ async fn squeeze(lab: &Lab<'_>, shape: Shape) -> Result<Squeeze> {
         eprintln!("  under the limit: {error:#}");
         error.root_cause().to_string().lines().next().unwrap_or_default().to_owned()
     });
-    Ok(Squeeze { limit_mib, unlimited: unlimited.latency, unlimited_memory: unlimited.memory, limited })
+    Ok(SmallBudget { limit_mib, unlimited: unlimited.latency, unlimited_memory: unlimited.memory, limited })
 }
 
 async fn scale(lab: &Lab<'_>, shape: Shape) -> Result<Scale> {

@@ -12,9 +12,7 @@ use rustix::fs::{Advice, fadvise};
 
 use crate::cgroup::Cgroup;
 use crate::results::Memory;
-
-/// Bytes in a MiB.
-pub const MIB: f64 = (1 << 20) as f64;
+use crate::units::{MIB, field};
 
 /// The entry of a [`profile`] for the daemon's own executable.
 pub const PROGRAM: &str = "program";
@@ -99,11 +97,6 @@ pub fn evict(folder: &Path) -> Result<()> {
         fadvise(&file, 0, None, Advice::DontNeed)?;
     }
     Ok(())
-}
-
-/// The number after `name` on the line that starts with it.
-pub fn field(text: &str, name: &str) -> Option<f64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
 /// The fields of `/proc/PID/stat` after the program's name.

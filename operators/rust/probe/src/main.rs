@@ -26,16 +26,14 @@
 
 mod network;
 
-use std::error::Error;
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 use std::{env, fs, mem, process, thread};
 
+use network::Outcome;
 use serde_json::Value;
-
-type Outcome<T = String> = Result<T, Box<dyn Error>>;
 
 fn main() {
     for (index, step) in env::args().skip(1).enumerate() {

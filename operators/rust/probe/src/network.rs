@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use hibernal_operator::TcpListener;
 use http_body_util::BodyExt;
 
-use crate::Outcome;
+pub type Outcome<T = String> = Result<T, Box<dyn std::error::Error>>;
 
 fn block_on<T>(task: impl Future<Output = Outcome<T>>) -> Outcome<T> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(task)
@@ -53,7 +53,8 @@ pub fn serve(port: u16, text: &str) -> Outcome {
 
 #[cfg(target_os = "wasi")]
 pub fn count(port: u16) -> Outcome {
-    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    use std::sync::atomic::AtomicU64;
+    use std::sync::atomic::Ordering::Relaxed;
 
     use axum::routing::get;
 

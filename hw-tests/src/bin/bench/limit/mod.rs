@@ -5,7 +5,6 @@
 //! counts only once a trial has run alone.
 
 mod pods;
-mod search;
 mod subject;
 pub mod trial;
 mod workload;
@@ -20,7 +19,6 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use hibernal_hw_tests::{Guest, compiled};
 
-pub use self::search::Bracket;
 use self::trial::{Operators, Order, Running};
 use self::workload::Workload;
 use self::zram::Zram;

@@ -23,7 +23,7 @@ use crate::hosted::check_no_restarts;
 use crate::lab::Lab;
 use crate::options::Plan;
 use crate::results::{Memory, Side, Trial, quantile};
-use crate::usage::MIB;
+use crate::units::MIB;
 
 const READY: &str = "ready";
 /// Changes at the load's pace that go unmeasured.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Figure, markdown};
 use crate::results::{
-    Comparison, IdleHour, Limits, Memory, NativeFigures, Neighbours, Origin, Results, Row, Scale, Squeeze, quantile,
+    Comparison, IdleHour, Limits, Memory, NativeFigures, Neighbours, Origin, Results, Row, Scale, SmallBudget, quantile,
 };
 
 /// A list of the runs that the rows come from.
@@ -133,7 +133,7 @@ fn limits(rows: &[Row<Limits>]) -> String {
     markdown(headings, lines)
 }
 
-fn squeezes(rows: &[Row<Squeeze>]) -> String {
+fn squeezes(rows: &[Row<SmallBudget>]) -> String {
     let rows = rows.iter().map(|Row { shape, figures, .. }| {
         let limited = match &figures.limited {
             Ok(limited) => format!(

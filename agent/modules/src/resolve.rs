@@ -1,0 +1,156 @@
+//! From an operator's `spec.module` to a file in the store.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hibernal_api::{ModuleSource, RequestError};
+use hibernal_base::Digest;
+use hibernal_base::file::persist;
+use hibernal_bundle::limits;
+use hibernal_bundle::oci::{Reference, docker_login, parse_reference};
+use http::HeaderMap;
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client};
+use url::Url;
+
+use crate::disk::{blocking, read_json, write_json};
+use crate::registry::Repository;
+use crate::tags::{self, Resolved};
+use crate::{Downloads, Error, Replicas};
+
+/// The operator that a module is wanted for.
+#[derive(Clone, Copy, Debug)]
+pub struct Requester<'a> {
+    /// Its namespace, which holds its pull secrets.
+    pub namespace: &'a str,
+    /// Its name.
+    pub name: &'a str,
+    /// A tag is looked up again only when this changes.
+    pub revision: &'a str,
+}
+
+/// Finds the modules that operators name.
+pub struct Resolver {
+    pub(crate) downloads: Arc<Downloads>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) plain_http_registries: Vec<String>,
+    pub(crate) client: Client,
+}
+
+impl Resolver {
+    /// The stored file and the digest of an operator's module, which is downloaded first if need be. The file has
+    /// just been checked against the digest. `file://` URLs are the caller's own business.
+    pub async fn module(&self, source: &ModuleSource, requester: Requester<'_>) -> Result<(PathBuf, Digest), Error> {
+        let digest = source.digest.as_deref().filter(|digest| !digest.is_empty()).map(str::parse).transpose()?;
+        let url = source.url.as_deref().unwrap_or_default();
+        let module = match digest {
+            _ if url.starts_with("oci://") => self.pull(source, requester, url, digest).await?,
+            _ if !url.is_empty() && !url.starts_with("https://") => {
+                return Err(Error::Invalid("spec.module.url must begin with file://, https:// or oci://".into()));
+            }
+            None => {
+                return Err(Error::Invalid("spec.module.digest is required, except with file:// and oci://".into()));
+            }
+            Some(digest) if url.is_empty() => {
+                self.replicas.has_or_copies(digest).await.then_some(digest).ok_or(Error::Missing(digest))?
+            }
+            Some(digest) => {
+                let url = url.parse().map_err(|error| Error::Invalid(format!("spec.module.url: {error}")))?;
+                self.fetch(digest, &url, &HeaderMap::new()).await?
+            }
+        };
+        Ok((self.replicas.store.module_path(module), module))
+    }
+
+    async fn fetch(&self, module: Digest, url: &Url, headers: &HeaderMap) -> Result<Digest, Error> {
+        let turn = self.downloads.turn(module).await;
+        if !self.replicas.has_or_copies(module).await {
+            let (file, path) = (
+                self.downloads.download(&turn, url, headers, limits::MODULE).await?,
+                self.replicas.store.module_path(module),
+            );
+            blocking(move || persist(&file, &path)).await?;
+        }
+        Ok(module)
+    }
+
+    async fn pull(
+        &self,
+        source: &ModuleSource,
+        requester: Requester<'_>,
+        url: &str,
+        expected: Option<Digest>,
+    ) -> Result<Digest, Error> {
+        let reference = parse_reference(url).map_err(|error| Error::Invalid(error.to_string()))?;
+        let path = tags::path(&self.replicas.data_dir, requester.namespace, requester.name, url);
+        let revision = requester.revision.to_owned();
+        let file = path.clone();
+        let mut before: Option<Resolved> = blocking(move || read_json(&file).ok().flatten()).await;
+        if expected.is_none() && before.as_ref().is_none_or(|before| before.revision != revision) {
+            before = self.copy_tag(&path, &revision).await.or(before);
+        }
+        let known = before.as_ref().filter(|before| before.revision == revision).map(|before| before.module);
+        if let Some(module) = expected.or(known)
+            && self.replicas.has_or_copies(module).await
+        {
+            return Ok(module);
+        }
+
+        let pulled = async {
+            let plain_http = self.plain_http_registries.iter().any(|host| host == reference.registry());
+            let login = self.login(source, requester.namespace, &reference).await?;
+            let mut repository = Repository::new(&self.downloads.web, reference.clone(), plain_http, login)?;
+            let module = repository.module().await?;
+            if let Some(expected) = expected.filter(|expected| *expected != module) {
+                return Err(Error::Invalid(format!(
+                    "{url} holds the module {module}, but spec.module.digest is {expected}"
+                )));
+            }
+            let _pin = self.replicas.quota.pin([module]);
+            self.fetch(module, &repository.url("blobs", &module.to_string()), &repository.headers).await?;
+            write_json(path, &Resolved { revision, module }).await?;
+            Ok(module)
+        };
+        match (pulled.await, before.filter(|_| expected.is_none())) {
+            (Err(error @ Error::Unreachable { .. }), Some(before)) if self.replicas.has(before.module).await => {
+                tracing::warn!("{error}; {url} keeps meaning {}", before.module);
+                Ok(before.module)
+            }
+            (pulled, _) => pulled,
+        }
+    }
+
+    /// What the tag meant to another node for this revision, so that it keeps its meaning when the operator moves.
+    async fn copy_tag(&self, path: &Path, revision: &str) -> Option<Resolved> {
+        let theirs = format!("/files/{}/{}", tags::FOLDER, path.file_name()?.display());
+        let (answers, _) = self.replicas.peers.ask::<Resolved>(&theirs).await;
+        let (_, found) = answers.into_iter().find(|(_, tag)| tag.revision == revision)?;
+        write_json(path.to_owned(), &found).await.unwrap_or_else(|error| tracing::warn!("{error}"));
+        Some(found)
+    }
+
+    /// The first login for this registry in the operator's pull secrets.
+    async fn login(
+        &self,
+        source: &ModuleSource,
+        namespace: &str,
+        reference: &Reference,
+    ) -> Result<Option<String>, Error> {
+        for name in source.pull_secrets.iter().map(|secret| &secret.name) {
+            let invalid = |problem| Error::Invalid(format!("the pull secret {name:?} {problem}"));
+            // The name goes into a request path, which must not leave the operator's namespace.
+            if !hibernal_base::name::is_subdomain(name) {
+                return Err(invalid("is not a Secret's name"));
+            }
+            let secret = Api::<Secret>::namespaced(self.client.clone(), namespace).get(name).await;
+            let data =
+                secret.map_err(RequestError::to(format!("read the pull secret {name:?}")))?.data.unwrap_or_default();
+            let login = data.get(".dockerconfigjson").and_then(|config| docker_login(&config.0, reference).ok());
+            let problem = "has no valid .dockerconfigjson; make it with `kubectl create secret docker-registry`";
+            if let Some(login) = login.ok_or_else(|| invalid(problem))? {
+                return Ok(Some(login));
+            }
+        }
+        Ok(None)
+    }
+}
