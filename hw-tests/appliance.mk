@@ -1,8 +1,10 @@
-# Tests that boot the appliance, or need a device. docs/provisioning.md describes them.
+# Tests that boot the appliance, or need a device. docs/development.md describes them.
 
 APPLIANCE_TESTS = $(CARGO_TEST) --test appliance -- --test-threads=1 --nocapture
 
-.PHONY: test-hw test-appliance test-appliance-more test-power-cuts test-updates test-board lint-appliance
+.PHONY: test-hw test-appliance test-appliance-more test-power-cuts test-updates test-board test-getting-started lint-appliance
+
+SHELL_SCRIPTS += hw-tests/getting-started
 
 test-appliance: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-image
 	scripts/install-appliance-tools disks emulator
@@ -19,6 +21,10 @@ test-power-cuts: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test
 test-updates: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-image
 	scripts/install-appliance-tools disks emulator updates
 	$(APPLIANCE_TESTS) updates:: rollback::
+
+test-getting-started: tools
+	scripts/install-appliance-tools disks emulator updates
+	PATH="$(HIBERNAL_CACHE)/bin:$$PATH:/usr/sbin" hw-tests/getting-started
 
 # The long runs, one machine at a time.
 test-hw:
