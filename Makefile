@@ -96,7 +96,7 @@ lint:
 
 demo:
 	@[ -e $(NATIVE)/hibernald ] || echo "The first run compiles wasmtime and hibernald, which takes about 10 minutes on two \
-	fast cores, and puts 2 GB into $(HIBERNAL_CACHE). Later runs start at once."
+	fast cores, and is kept in $(HIBERNAL_CACHE). Later runs start at once."
 	@$(MAKE) --no-print-directory dist/hibernald dist/operators/ring-rust.wasm tools \
 	  PROGRAMS='--bin hibernald --bin demo' GUEST_PROGRAMS='--bin ring-rust'
 	@$(NATIVE)/demo $(DEMO_FLAGS)
