@@ -32,7 +32,7 @@ UNIT_TESTS := --lib --bins $(addprefix --test=,egress file guests manifests plac
 # Puts a file at the target by renaming, because the old one may be running.
 publish = mkdir -p $(@D) && { cmp -s $(1) $@ || { cp $(1) $@.$$$$ && mv $@.$$$$ $@; }; }
 
-.PHONY: dist check test lint reference demo bench bench-quick baselines tools native rust-guests go-guest fetcher fixtures
+.PHONY: dist check test test-disk-faults soak fuzz lint reference demo bench bench-quick baselines tools native rust-guests go-guest fetcher fixtures
 .NOTPARALLEL:
 
 dist: dist/hibernald dist/hibernal dist/operators/ring-rust.wasm dist/operators/ring-go.wasm
@@ -75,6 +75,18 @@ test: dist fetcher fixtures tools
 	scripts/install-registry
 	$(CARGO_TEST) --no-fail-fast -- --test-threads=$(TEST_THREADS) $(TESTS)
 	$(GO) test -trimpath -vet=off ./...
+
+# These mount a disk of their own, and so need root.
+AS_ROOT = PATH="$$PATH:/usr/sbin" unshare --mount env $(CARGO_TEST) --test host -- --ignored --nocapture --test-threads=1
+
+test-disk-faults: dist tools
+	$(AS_ROOT) disk_faults::
+
+soak: dist tools
+	SEED='$(SEED)' MINUTES='$(MINUTES)' $(AS_ROOT) soak::
+
+fuzz:
+	scripts/fuzz env $(CARGO_TEST)
 
 # Writes what the tests of this name compare with.
 reference:

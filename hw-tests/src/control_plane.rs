@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::config::Kubeconfig;
 use kube::{Api, Client, Config};
+use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
@@ -98,6 +99,30 @@ impl ControlPlane {
     pub async fn restart(&mut self) -> Result<()> {
         self.stop();
         self.resume().await
+    }
+
+    /// Copies etcd's data as it is now, for [`restore`](Self::restore).
+    pub async fn back_up(&self) -> Result<()> {
+        let etcd = &self.etcd.as_ref().context("a backup needs etcd")?.process;
+        etcd.signal(Signal::STOP)?;
+        let copied = self.copy_folder("etcd", "etcd-backup").await;
+        etcd.signal(Signal::CONT).and(copied)
+    }
+
+    /// Stops the control plane, puts the datastore back to the last backup, and starts it again.
+    pub async fn restore(&mut self) -> Result<()> {
+        (self.server, self.etcd) = (None, None);
+        self.copy_folder("etcd-backup", "etcd").await?;
+        self.etcd = Some(Etcd::start(self.dir.path(), self.options.durable).await?);
+        self.resume().await
+    }
+
+    async fn copy_folder(&self, from: &str, to: &str) -> Result<()> {
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", r#"rm -rf "$1" && cp -a --sparse=always "$0" "$1""#, from, to])
+            .current_dir(self.dir.path());
+        output(command).await.map(drop)
     }
 
     /// The API server's process, for signals. Absent while it is stopped.
@@ -285,7 +310,7 @@ impl Credentials {
 }
 
 struct Etcd {
-    _process: Process,
+    process: Process,
     clients: Port,
     _peers: Port,
 }
@@ -308,7 +333,7 @@ impl Etcd {
         let mut process = Process::spawn(command, &dir.join("etcd.log"))?;
         let listening = async || TcpStream::connect(clients.address()).await.map(drop).context("connecting");
         process.serving("etcd", listening).await?;
-        Ok(Self { _process: process, clients, _peers: peers })
+        Ok(Self { process, clients, _peers: peers })
     }
 
     fn url(&self) -> String {

@@ -131,6 +131,17 @@ impl Host {
         Ok(number.with_context(|| format!("{file} has no {label}"))?.parse()?)
     }
 
+    /// The descriptors that the process has open, each as its path under `/proc` and where that leads.
+    pub fn descriptors(&self) -> Result<Vec<(PathBuf, PathBuf)>> {
+        let paths = fs::read_dir(format!("/proc/{}/fd", self.pid()?))?.flatten().map(|entry| entry.path());
+        Ok(paths.filter_map(|path| Some((path.clone(), path.read_link().ok()?))).collect())
+    }
+
+    /// The bytes of the process's memory that no file on disk backs.
+    pub fn private_bytes(&self) -> Result<u64> {
+        Ok((self.proc_number("status", "RssAnon:")? + self.proc_number("status", "RssShmem:")?) << 10)
+    }
+
     /// The process's proportional set size in bytes, file-backed pages included.
     pub fn pss(&self) -> Result<u64> {
         Ok(self.proc_number("smaps_rollup", "Pss:")? << 10)
@@ -183,9 +194,9 @@ impl Host {
         let entry = compiled(module).await?;
         let code = self.data_dir().join("code");
         fs::create_dir_all(&code)?;
-        let partial = self.dir().join(entry.file_name().context("a cache entry has a name")?);
+        let partial = tempfile::NamedTempFile::new_in(&code)?.into_temp_path();
         fs::copy(&entry, &partial)?;
-        Ok(fs::rename(&partial, code.join(partial.strip_prefix(self.dir())?))?)
+        Ok(partial.persist(code.join(entry.file_name().context("a cache entry has a name")?))?)
     }
 
     /// Reads `/metrics`.

@@ -19,9 +19,12 @@
 //! # }
 //! ```
 
+pub mod cgroup;
 mod control_plane;
+mod fuzz;
 mod host;
 mod isolation;
+mod loop_disk;
 mod metrics;
 mod modules;
 mod objects;
@@ -32,11 +35,14 @@ mod process;
 pub mod reference;
 mod relay;
 mod ring;
+pub mod units;
 mod wait;
 
 pub use control_plane::{ControlPlane, ControlPlaneOptions, FRONT_PROXY_USER};
+pub use fuzz::fuzz;
 pub use host::{Host, NODE_NAME, http_get};
 pub use isolation::{ADDRESS, OTHER_ADDRESS, bring_up_network, isolated};
+pub use loop_disk::LoopDisk;
 pub use metrics::Metrics;
 pub use modules::{Guest, compiled, digest, probe_module};
 pub use operator::{Operator, Status};

@@ -50,6 +50,13 @@ impl Ring {
         Ok(Self { name: name.into(), hops, client: cluster.client(), sent: 0, arrived, _watcher: watcher })
     }
 
+    /// Watches the last stop afresh, as is needed after the datastore has been restored.
+    pub fn watch_again(&mut self) {
+        let report;
+        (report, self.arrived) = watch::channel((0, Instant::now()));
+        self._watcher = AbortOnDropHandle::new(tokio::spawn(report_arrivals(self.objects(self.hops), report)));
+    }
+
     /// The namespace of a stop, from 0 to the number of hops.
     pub fn namespace(&self, stop: usize) -> String {
         stop_name(&self.name, stop)
@@ -101,13 +108,21 @@ impl Ring {
 
     /// Writes a new nonce to the first stop, and returns it.
     pub async fn begin(&mut self) -> Result<i64> {
+        self.begin_with_padding(0).await
+    }
+
+    /// [`begin`](Self::begin), with an object that is larger by so many bytes. They are not passed on.
+    pub async fn begin_with_padding(&mut self, bytes: usize) -> Result<i64> {
         self.sent += 1;
-        let object = json!({
+        let mut object = json!({
             "apiVersion": format!("{GROUP}/v1"),
             "kind": "TestResource",
             "metadata": {"name": OBJECT},
             "spec": {"nonce": self.sent},
         });
+        if bytes > 0 {
+            object["padding"] = "x".repeat(bytes).into();
+        }
         let params = PatchParams::apply("hibernal-tests").force();
         self.objects(0).patch(OBJECT, &params, &Patch::Apply(object)).await.context("sending a change")?;
         Ok(self.sent)
@@ -173,7 +188,10 @@ fn crd() -> Value {
             "names": {"kind": "TestResource", "plural": "testresources"},
             "versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {
                 "type": "object",
-                "properties": {"spec": {"type": "object", "properties": {"nonce": {"type": "integer", "format": "int64"}}}},
+                "properties": {
+                    "spec": {"type": "object", "properties": {"nonce": {"type": "integer", "format": "int64"}}},
+                    "padding": {"type": "string"},
+                },
             }}}],
         },
     })

@@ -13,6 +13,7 @@ pub enum Reason {
     Starting,
     Compiling,
     NotReady,
+    NodeBusy,
     Suspended,
     Unschedulable,
     InvalidSpec,
@@ -89,6 +90,11 @@ impl Failure {
     /// A mistake in the resource.
     pub fn invalid_spec(message: impl Display) -> Self {
         Self::new(Reason::InvalidSpec, message)
+    }
+
+    /// The machine is short of descriptors, processes or memory. That passes, and is not the operator's fault.
+    pub fn node_busy(cause: impl Display) -> Self {
+        Self::new(Reason::NodeBusy, format!("the operator waits for the node: {cause}"))
     }
 
     /// A fault of the daemon's own, such as a panic in one of its tasks.

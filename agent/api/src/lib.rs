@@ -1,6 +1,8 @@
 //! Hibernal's custom resources, the management API's wire types, and the Kubernetes objects that several crates write.
 
 pub mod backup;
+mod bounds;
+mod definition;
 mod device;
 mod failure;
 mod kubernetes;
@@ -8,18 +10,19 @@ pub mod manage;
 mod network;
 mod operator;
 mod probe;
+mod resource;
 mod status;
 mod units;
 mod volume;
 
+pub use definition::install_definition;
 pub use device::*;
 pub use failure::{Failure, Reason};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::CustomResourceExt;
 pub use kubernetes::{RequestError, event, includes, status};
 pub use network::*;
 pub use operator::*;
 pub use probe::*;
+pub use resource::{AnyJson, WasmOperator};
 pub use status::*;
 pub use units::{Amount, Span, UnitError};
 pub use volume::*;
@@ -38,8 +41,3 @@ pub const SERVED_BY: &str = "hibernal.dev/operator";
 
 /// On a CustomResourceDefinition, as `true`: its conversion webhook is given its operator's certificate.
 pub const INJECT_CA: &str = "hibernal.dev/inject-ca";
-
-/// The definitions that every daemon installs. An appliance adds that of [`Device`].
-pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![WasmOperator::crd()]
-}

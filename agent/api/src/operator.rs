@@ -21,6 +21,7 @@ pub const DEFAULT_SCRATCH_LIMIT: u64 = 16 << 20;
     group = "hibernal.dev",
     version = "v1alpha1",
     kind = "WasmOperator",
+    root = "StrictOperator",
     doc = "A Kubernetes operator that runs as WebAssembly inside hibernald.",
     namespaced,
     shortname = "wop",

@@ -93,7 +93,10 @@ pub struct Span(
 impl Span {
     /// The duration.
     pub fn value(&self) -> Result<Duration, UnitError> {
-        let parsed = humantime::parse_duration(&self.0).ok();
+        // Term by term, because humantime can panic when a sum overflows.
+        let mut terms = self.0.as_bytes().chunk_by(|one, next| !(one.is_ascii_alphabetic() && next.is_ascii_digit()));
+        let add = |sum: Duration, term| sum.checked_add(humantime::parse_duration(str::from_utf8(term).ok()?).ok()?);
+        let parsed = terms.try_fold(Duration::ZERO, add).filter(|_| !self.0.is_empty());
         parsed.filter(|span| *span <= MAX_SPAN).ok_or_else(|| UnitError::Span(self.0.clone()))
     }
 }
@@ -136,7 +139,7 @@ mod tests {
         for (text, millis) in [("0", 0), ("0s", 0), ("500ms", 500), ("1.5s", 1500), ("1h30m", 5_400_000)] {
             assert_eq!(Span(text.into()).value(), Ok(Duration::from_millis(millis)), "{text}");
         }
-        for text in ["", "30", "-1s", "99999999h"] {
+        for text in ["", "30", "-1s", "99999999h", "18446744073709551615s1000000000ns"] {
             assert_eq!(Span(text.into()).value(), Err(UnitError::Span(text.into())));
         }
     }

@@ -13,7 +13,7 @@ const STEADY: Duration = Duration::from_secs(5);
 /// How long an operator may keep failing. A new Role takes a moment to have effect, and a restart may cure it.
 const GRACE: Duration = Duration::from_secs(15);
 /// The reasons of an operator that is on its way, which only the timeout ends.
-const UNDER_WAY: [Reason; 3] = [Reason::Starting, Reason::Compiling, Reason::NotReady];
+const UNDER_WAY: [Reason; 4] = [Reason::Starting, Reason::Compiling, Reason::NotReady, Reason::NodeBusy];
 
 /// Waits until each operator, given as namespace and name, has stayed Ready at its present generation.
 /// Gives up early on one that keeps failing.

@@ -15,6 +15,8 @@
 
 pub mod channel;
 mod error;
+#[cfg(test)]
+mod fuzz;
 mod index;
 mod keys;
 pub mod limits;

@@ -22,7 +22,7 @@ pub const IN_FLIGHT: Duration = Duration::from_secs(15);
 /// One node's side of the rules.
 pub(crate) struct LeaseHolder {
     node: String,
-    /// Tells this daemon, across restarts, from another that was given the same name.
+    /// Tells this daemon, across restarts, from another that was given the same name, even on a copy of its disk.
     holder: String,
     term: String,
     /// Whether this process has held the Lease. Until it has, it takes it from whoever had the name before.
@@ -70,8 +70,24 @@ pub(crate) struct Cleanup {
 }
 
 impl LeaseHolder {
+    /// `holder` is what a clone has too, a dot, and what it has not.
     pub(crate) fn new(node: String, holder: String) -> Self {
-        Self { node, term: holder.clone(), holder, has_held: false, unchanged: BTreeMap::new() }
+        Self { node, term: installation(&holder).into(), holder, has_held: false, unchanged: BTreeMap::new() }
+    }
+
+    pub(crate) fn holds(&self, lease: &NodeLease) -> bool {
+        lease.holder == self.holder
+    }
+
+    /// Whether another daemon of what seems the same installation holds `lease`.
+    pub(crate) fn is_clone(&self, lease: &NodeLease) -> bool {
+        !self.holds(lease) && installation(&lease.holder) == installation(&self.holder)
+    }
+
+    /// Ends the tenure, and goes on as a process that has just started: the datastore no longer has what it wrote.
+    pub(crate) fn start_over(&mut self, permit: &mut Permit) {
+        permit.revoke();
+        self.has_held = false;
     }
 
     /// For how long a node's Lease has been seen unchanged.
@@ -180,6 +196,10 @@ impl LeaseHolder {
         cleanup.end.extend(leaseless.filter(|node| overdue(node, LEASE)).map(|node| NodeLease::void(node, None)));
         cleanup
     }
+}
+
+fn installation(holder: &str) -> &str {
+    holder.split_once('.').map_or(holder, |(installation, _)| installation)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@
 //!   spec.leaseDurationSeconds      20, or 1 after a clean stop
 //!   spec.renewTime                 for people; no node reads it
 //!   hibernal.dev/node              the node's name
-//!   hibernal.dev/daemon            which daemon of that name holds it
+//!   hibernal.dev/daemon            which daemon of that name holds it: its installation, a dot, and its boot and disk
 //!   hibernal.dev/contested         another daemon of that name asks whether the holder is alive
 //!   hibernal.dev/card              a `NodeInfo`, as JSON
 //! ```
@@ -143,12 +143,13 @@ impl Leases {
         Self { api: Api::namespaced(client.clone(), NAMESPACE), client }
     }
 
-    /// Reads the newest state, never a cache's, in the order of the nodes' names.
-    pub(crate) async fn list(&self) -> kube::Result<Vec<NodeLease>> {
+    /// Reads the newest state, never a cache's, in the order of the nodes' names. Also gives the datastore's version.
+    pub(crate) async fn list(&self) -> kube::Result<(Vec<NodeLease>, Option<u64>)> {
         let leases = self.api.list(&ListParams::default().labels(MEMBER)).await?;
+        let version = leases.metadata.resource_version.as_ref().and_then(|version| version.parse().ok());
         let mut leases: Vec<_> = leases.into_iter().filter_map(NodeLease::read).collect();
         leases.sort_by(|a, b| a.node.cmp(&b.node));
-        Ok(leases)
+        Ok((leases, version))
     }
 
     /// Writes `lease` unless the Lease has changed since it was read.

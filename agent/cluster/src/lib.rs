@@ -14,6 +14,7 @@ mod permit;
 pub mod placement;
 mod routes;
 mod server;
+mod versions;
 mod view;
 
 pub use address::own_addresses;

@@ -1,6 +1,8 @@
 //! Rounds of reading the Leases, renewing this node's, and ending the terms of nodes that have fallen silent.
 
+use std::fs;
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use crate::holder::{Cleanup, Hold, LEASE, LeaseHolder, Verdict, Write};
 use crate::lease::{Endpoint, Leases, NAMESPACE, NodeInfo, NodeLease, code};
 use crate::server::Listener;
-use crate::{Demands, Member, Nodes, View, address, now};
+use crate::{Demands, Member, Nodes, Settings, View, address, now};
 
 /// The time between rounds. A node among others renews its Lease in each.
 const RENEW_EVERY: Duration = Duration::from_secs(5);
@@ -25,17 +27,16 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 const LEAST_PAUSE: Duration = Duration::from_millis(100);
 /// Short enough to try another connection within the Lease. A lone node can be patient with a slow datastore.
 const ROUND_LIMIT: Duration = Duration::from_secs(8);
+/// kine may report a version from its last poll of the database, so a lower one counts only if it lasts this long.
+const VERSION_LAG: Duration = Duration::from_secs(2);
 const RELEASE_LIMIT: Duration = Duration::from_secs(4);
 /// How long a node waits for an operator's last requests to land, before it gives the operator up of its own accord.
 pub const DRAIN: Duration = Duration::from_secs(2);
 
 /// Joins the cluster as soon as the API server answers, and stays a member until [`Nodes::leave`].
 pub async fn keep_membership(nodes: Arc<Nodes>) {
-    let machine = std::fs::read("/etc/machine-id").unwrap_or_default();
-    let data_dir = nodes.settings.data_dir.as_os_str().as_encoded_bytes();
-    let holder = Digest::of(&[&machine, nodes.name().as_bytes(), data_dir].concat());
     let mut rounds = Rounds {
-        lease_holder: LeaseHolder::new(nodes.name().to_owned(), holder.hex()[..16].to_owned()),
+        lease_holder: LeaseHolder::new(nodes.name().to_owned(), holder(&nodes.settings)),
         leases: Leases::new(nodes.client.clone()),
         node: None,
         listener: None,
@@ -54,6 +55,16 @@ pub async fn keep_membership(nodes: Arc<Nodes>) {
         let _ = timeout(RELEASE_LIMIT, rounds.release_lease(view.me())).await;
     }
     nodes.left.notify_one();
+}
+
+/// What this daemon signs its Lease with. No other has its second part: a data directory is locked by one daemon.
+fn holder(Settings { node, data_dir, .. }: &Settings) -> String {
+    let [machine, boot] =
+        ["/etc/machine-id", "/proc/sys/kernel/random/boot_id"].map(|it| fs::read(it).unwrap_or_default());
+    let folder = data_dir.metadata().map(|it| [it.dev(), it.ino()]).unwrap_or_default().map(u64::to_le_bytes);
+    let digest = |parts: &[&[u8]]| Digest::of(&parts.concat()).hex()[..16].to_owned();
+    let installation = digest(&[&machine, node.as_bytes(), data_dir.as_os_str().as_encoded_bytes()]);
+    format!("{installation}.{}", digest(&[&boot, folder.as_flattened()]))
 }
 
 /// Withdraws the view when the tenure runs out, which is likely to be while a round hangs.
@@ -96,6 +107,7 @@ impl Rounds {
             for complaint in self.complaints.iter().filter(|complaint| !before.contains(complaint)) {
                 tracing::warn!("{complaint}");
             }
+            outcome.is_err().then(|| self.nodes.versions.lock().outage());
             self.nodes.round.send_replace((began, outcome.clone().err()));
             outcome.is_ok().then(|| backoff.reset());
             sleep(LEAST_PAUSE).await;
@@ -108,8 +120,17 @@ impl Rounds {
     async fn round(&mut self, began: Duration) -> Result<Duration, String> {
         let (nodes, demands) = (self.nodes.clone(), self.nodes.demands.lock().clone());
         let Demands { named, selective } = demands.clone().unwrap_or_default();
-        let listed = self.list().await?;
-        let (allowed, mut leases) = (listed.is_some(), listed.unwrap_or_default());
+        let known = *nodes.versions.lock();
+        let mut listed = self.list().await?;
+        if listed.as_ref().and_then(|(_, version)| *version).is_some_and(|version| known.are_ahead_of(version)) {
+            sleep(VERSION_LAG).await;
+            listed = self.list().await?;
+        }
+        let (allowed, (mut leases, version)) = (listed.is_some(), listed.unwrap_or_default());
+        if version.is_some_and(|version| nodes.versions.lock().went_back(known, version)) {
+            tracing::warn!("the datastore has gone back in time, so all operators start again and list anew");
+            self.lease_holder.start_over(&mut nodes.permit.lock());
+        }
         self.accompanied = leases.iter().any(|lease| lease.accompanies(nodes.name(), nodes.settings.visitor));
         if self.accompanied {
             nodes.permit.lock().accompany(now() + LEASE);
@@ -128,8 +149,11 @@ impl Rounds {
                     let _ = self.leases.write(&lease).await;
                 }
                 let name = nodes.name();
+                let is_clone = |lease: &NodeLease| lease.node == name && self.lease_holder.is_clone(lease);
+                let clone = ", and has the same machine id and data directory, as on a cloned disk";
+                let clone = if leases.iter().any(is_clone) { clone } else { "" };
                 self.complaints.push(format!(
-                    "another hibernald is also named {name:?}, so this one runs nothing; give each its own --node-name"
+                    "another hibernald is also named {name:?}{clone}, so this one runs nothing; give each its own --node-name"
                 ));
                 return Ok(RENEW_EVERY);
             }
@@ -162,7 +186,7 @@ impl Rounds {
     }
 
     /// The Leases, or none if this daemon has been given the rights of a single node only.
-    async fn list(&mut self) -> Result<Option<Vec<NodeLease>>, String> {
+    async fn list(&mut self) -> Result<Option<(Vec<NodeLease>, Option<u64>)>, String> {
         let mut listed = self.leases.list().await;
         let forbidden = |listed: &kube::Result<_>| listed.as_ref().err().and_then(code) == Some(403);
         // An API server that is starting forbids everything, so see first that it has loaded this daemon's rights.
@@ -271,9 +295,8 @@ impl Rounds {
     }
 
     async fn release_lease(&self, me: &Member) -> kube::Result<()> {
-        let own =
-            |lease: &NodeLease| lease.node == me.name && lease.term.as_ref() == Some(&me.term) && lease.info == me.info;
-        let Some(lease) = self.leases.list().await?.into_iter().find(own) else { return Ok(()) };
+        let own = |lease: &NodeLease| lease.term.as_ref() == Some(&me.term) && self.lease_holder.holds(lease);
+        let Some(lease) = self.leases.list().await?.0.into_iter().find(own) else { return Ok(()) };
         let named = self.nodes.demands.lock().as_ref().is_none_or(|demands| demands.named.contains(&me.name));
         match (me.info.visitor, named) {
             // A node may be back in a moment, and then it resumes.

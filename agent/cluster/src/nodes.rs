@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use crate::routes::{Response, Routes};
+use crate::versions::Versions;
 use crate::{Tenure, View, now, permit};
 
 /// Who this node is.
@@ -22,7 +23,7 @@ use crate::{Tenure, View, now, permit};
 pub struct Settings {
     /// Its name, which no other node may have.
     pub node: String,
-    /// The daemon's data directory. With the machine's id, it tells a restart from a second daemon of this name.
+    /// The daemon's data directory. With the machine's id, it tells a clone from a second daemon of this name.
     pub data_dir: PathBuf,
     /// The folders that its `file://` URLs may point into.
     pub module_dirs: Vec<PathBuf>,
@@ -59,6 +60,7 @@ pub struct Nodes {
     pub(crate) hurry: Notify,
     /// When the last finished round began, and why it failed.
     pub(crate) round: watch::Sender<(Duration, Option<String>)>,
+    pub(crate) versions: Mutex<Versions>,
     pub(crate) leaving: Notify,
     pub(crate) left: Notify,
     identity: Mutex<Option<Arc<Identity>>>,
@@ -76,6 +78,7 @@ impl Nodes {
             demands: Mutex::default(),
             hurry: Notify::new(),
             round: watch::Sender::default(),
+            versions: Mutex::default(),
             leaving: Notify::new(),
             left: Notify::new(),
             identity: Mutex::default(),
@@ -109,6 +112,17 @@ impl Nodes {
         self.hurry.notify_one();
         let ended = rounds.wait_for(|(began, _)| *began >= asked).await.expect("the sender is in self");
         ended.1.clone().map_or(Ok(()), Err)
+    }
+
+    /// Notes a resource version that the API server has sent to this node.
+    pub fn saw_version(&self, version: &str) {
+        self.versions.lock().heard(version);
+    }
+
+    /// After an outage: checks that the datastore still has all that this node has seen, and ends the tenure if not.
+    pub async fn reconnected(&self) -> Result<(), String> {
+        self.versions.lock().outage();
+        if self.view().is_some() { self.refresh().await } else { Ok(()) }
     }
 
     /// The cluster, unless this node is between tenures.

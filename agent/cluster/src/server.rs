@@ -41,7 +41,8 @@ impl Listener {
             TlsAcceptor::from(Arc::new(identity.server(Some(KeyHolder::shared())).map_err(|error| failed(&error))?));
         let socket = TcpListener::bind(wanted).await.map_err(|error| failed(&error))?;
         let (address, nodes) = (socket.local_addr().map_err(|error| failed(&error))?, nodes.clone());
-        let task = tokio::spawn(accept(socket, move |socket| admit(nodes.clone(), tls.clone(), socket)));
+        let accepting = accept(socket, move |socket| admit(nodes.clone(), tls.clone(), socket));
+        let task = tokio::spawn(hibernal_base::essential("the listener for other nodes", accepting));
         Ok(Self { address, certificate: Digest::of(identity.der()), _task: AbortOnDropHandle::new(task) })
     }
 }

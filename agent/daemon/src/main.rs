@@ -1,5 +1,6 @@
 //! `hibernald` runs Kubernetes operators as WebAssembly, and swaps idle ones to disk.
 
+mod client;
 mod controller;
 mod delivery;
 mod manage;

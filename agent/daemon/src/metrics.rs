@@ -27,6 +27,8 @@ const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHO
 const MAX_CONNECTIONS: usize = 32;
 /// A connection carries one request, within this time.
 const CONNECTION_LIFE: Duration = Duration::from_secs(10);
+/// A disk that has not answered for this long has stalled.
+const STALLED: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Figures {
@@ -88,7 +90,12 @@ impl Collector for Figures {
         each(to, all, ("hibernal_listen_refusals", "Connections that the operator could not be given."), |operator| {
             ConstCounter::new(operator.counters.refused_connections.load(Relaxed))
         })?;
+        each(to, all, ("hibernal_operator_watch_buffer_bytes", "Watch events held for the operator."), |operator| {
+            gauge(operator.buffered_bytes())
+        })?;
 
+        let stalled = ConstGauge::new(self.store.waiting_for().as_secs_f64());
+        single(to, "hibernal_disk_wait_seconds", "For how long the swap store has waited for the disk.", stalled)?;
         let store = self.store.stats();
         let written = ConstCounter::new(store.written_bytes);
         single(to, "hibernal_swap_written_bytes", "What swapping has written to disk, sled included.", written)?;
@@ -116,6 +123,9 @@ fn respond(figures: &Figures, path: &str) -> Response<String> {
         }
         "/readyz" if !figures.synced.load(Relaxed) => {
             (StatusCode::SERVICE_UNAVAILABLE, "text/plain", "waiting for the API server\n".into())
+        }
+        "/readyz" if figures.store.waiting_for() >= STALLED => {
+            (StatusCode::SERVICE_UNAVAILABLE, "text/plain", "the data directory's disk has stalled\n".into())
         }
         "/healthz" | "/readyz" => (StatusCode::OK, "text/plain", "ok\n".into()),
         _ => (StatusCode::NOT_FOUND, "text/plain", "try /metrics, /healthz or /readyz\n".into()),

@@ -8,6 +8,7 @@ use futures::future::BoxFuture;
 use hibernal_cluster::{Nodes, Settings};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
+use crate::client;
 use crate::options::{NodesArgs, Options, Required};
 
 pub struct Node {
@@ -29,8 +30,9 @@ impl Node {
         let file = Kubeconfig::read_from(&kubeconfig).with_context(unusable)?;
         let config =
             kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.with_context(unusable)?;
-        let (client, data_dir) =
-            (kube::Client::try_from(config.clone()).with_context(unusable)?, std::path::absolute(data_dir)?);
+        let (client, data_dir) = (client::pinging(&config).with_context(unusable)?, std::path::absolute(data_dir)?);
+        // A renewal cannot wait for a ping. Over HTTP/1, one that times out takes its connection with it.
+        let for_leases = kube::Client::try_from(config.clone()).with_context(unusable)?;
 
         let spellings = |folder: &PathBuf| [std::path::absolute(folder), folder.canonicalize()];
         let mut module_dirs: Vec<_> = options.module_dir.iter().flat_map(spellings).flatten().collect();
@@ -41,7 +43,7 @@ impl Node {
         let (node, manages, server) =
             (node_name.clone(), options.manage.manage_addr.is_some(), config.cluster_url.clone());
         let settings = Settings { node, data_dir: data_dir.clone(), module_dirs, manages, visitor, peer_addr, server };
-        Ok(Self { name: node_name, data_dir, config, nodes: Nodes::new(settings, client.clone()), client })
+        Ok(Self { name: node_name, data_dir, config, nodes: Nodes::new(settings, for_leases), client })
     }
 }
 
@@ -55,5 +57,9 @@ impl hibernal_gateway::Fence for Membership {
 
     fn confirm(&self) -> BoxFuture<'_, Result<(), String>> {
         Box::pin(self.0.confirm())
+    }
+
+    fn saw_version(&self, version: &str) {
+        self.0.saw_version(version);
     }
 }

@@ -56,7 +56,7 @@ pub struct Options {
     /// Precompiled code, named as in the code cache. It runs outside the sandbox, so only root may write there
     #[arg(long, value_name = "DIR")]
     pub code_dir: Option<PathBuf>,
-    /// Serves /metrics, /healthz, and /readyz, which waits for the API server [default: 127.0.0.1:9479]
+    /// Serves /metrics, /healthz, and /readyz, which needs the API server and the disk [default: 127.0.0.1:9479]
     #[arg(long, value_name = "IP:PORT")]
     pub metrics_addr: Option<SocketAddr>,
     /// The kind of disk behind the data directory

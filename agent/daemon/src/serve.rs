@@ -37,7 +37,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 pub fn run(required: Required, options: Options) -> anyhow::Result<()> {
     trim::configure_heap();
     console::trace(options.log_level);
-    // Each loaded module keeps two files open. A core dump would write guests' Secrets to disk.
+    // Each loaded module keeps files open. A core dump would write guests' Secrets to disk.
     let files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
@@ -132,6 +132,7 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
 
     tasks.spawn("the status writer", reports);
     tasks.spawn("the memory governor", runner.clone().govern_memory());
+    tasks.spawn("the watch of mounted objects", runner.clone().watch_mounted_objects());
     tasks.spawn("the heap trimmer", runner.clone().trim_memory());
     tasks.spawn("the standby compiler", standby::run(placements, nodes.clone(), runner.clone()));
     tasks.spawn("the controller", controller.run());

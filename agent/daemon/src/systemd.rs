@@ -13,7 +13,7 @@ fn notify(state: NotifyState) {
 /// both this runtime and the `guests` one run tasks.
 pub async fn run(guests: Handle) {
     notify(NotifyState::Ready);
-    let Some(timeout) = sd_notify::watchdog_enabled() else { return };
+    let Some(timeout) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
     while guests.spawn(async {}).await.is_ok() {
         notify(NotifyState::Watchdog);
         tokio::time::sleep(timeout / 3).await;

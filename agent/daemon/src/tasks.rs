@@ -1,4 +1,4 @@
-//! The tasks that live as long as the daemon. If one panics, the daemon must not go on looking healthy.
+//! The tasks that live as long as the daemon. If one ends, the daemon must not go on looking healthy.
 
 use anyhow::anyhow;
 use futures::StreamExt;
@@ -6,32 +6,31 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 
 #[derive(Default)]
-pub struct Tasks(FuturesUnordered<BoxFuture<'static, anyhow::Result<()>>>);
+pub struct Tasks(FuturesUnordered<BoxFuture<'static, anyhow::Error>>);
 
 impl Tasks {
     pub fn spawn(&mut self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
         let task = tokio::spawn(task);
-        self.0.push(Box::pin(async move { task.await.map_err(|panic| anyhow!("{name} failed: {panic}")) }));
+        self.0.push(Box::pin(async move {
+            task.await.map_or_else(|panic| anyhow!("{name} failed: {panic}"), |()| anyhow!("{name} has ended"))
+        }));
     }
 
-    /// Waits for a panic. A task that returns has done its job.
+    /// Waits until one panics or returns.
     pub async fn failure(&mut self) -> anyhow::Error {
-        while let Some(ended) = self.0.next().await {
-            if let Err(error) = ended {
-                return error;
-            }
-        }
-        std::future::pending().await
+        self.0.next().await.expect("tasks were started")
     }
 }
 
 #[cfg(test)]
 mod tests {
     #[tokio::test]
-    async fn a_panic_is_named_and_a_return_is_not() {
+    async fn a_task_that_panics_or_returns_is_named() {
         let mut tasks = super::Tasks::default();
-        tasks.spawn("one", async {});
+        tasks.spawn("one", std::future::pending());
         tasks.spawn("two", async { panic!("on purpose") });
         assert!(tasks.failure().await.to_string().starts_with("two failed"));
+        tasks.spawn("three", async {});
+        assert_eq!(tasks.failure().await.to_string(), "three has ended");
     }
 }

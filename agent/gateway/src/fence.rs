@@ -24,6 +24,9 @@ pub trait Fence: Send + Sync + 'static {
 
     /// Succeeds if a write may be sent now, or says why not.
     fn confirm(&self) -> BoxFuture<'_, Result<(), String>>;
+
+    /// Is told of each resource version in a watch. If the datastore goes back behind one, the tenure should end.
+    fn saw_version(&self, _version: &str) {}
 }
 
 /// The tenure in which something was opened. Without a fence it never ends.
@@ -37,6 +40,10 @@ impl Pass {
 
     pub(crate) fn is_valid(&self) -> bool {
         self.0.as_ref().is_none_or(|(fence, tenure)| tenure.is_some() && fence.tenure() == *tenure)
+    }
+
+    pub(crate) fn saw_version(&self, version: &str) {
+        self.0.iter().filter(|_| self.is_valid()).for_each(|(fence, _)| fence.saw_version(version));
     }
 
     /// Succeeds if a write may be sent now.

@@ -62,6 +62,16 @@ impl Gateway {
         self.elections.confirmed().await;
     }
 
+    /// The watch events that are held for the guest, in bytes.
+    pub fn buffered_bytes(&self) -> u64 {
+        self.session.buffers.held_bytes() as u64
+    }
+
+    /// About how many bytes of watch events are on their way to it.
+    pub fn incoming_bytes(&self) -> u64 {
+        self.session.buffers.incoming_bytes() as u64
+    }
+
     /// The latest request or event that was not upkeep, in words.
     pub fn last_traffic(&self) -> String {
         self.session.noted()

@@ -6,6 +6,7 @@
 //! - A request carries that ServiceAccount's token and no other credential, or it is not sent.
 //! - An idle connection or watch owns no buffer, and writes nothing to a sleeping guest until it has to.
 
+mod buffers;
 mod election;
 mod endpoint;
 mod error;

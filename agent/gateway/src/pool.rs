@@ -104,13 +104,13 @@ impl Link {
 
         let usage = Arc::new(Usage::default());
         let link = Self { sender, usage: usage.clone(), pass };
-        tokio::spawn(async move {
+        tokio::spawn(hibernal_base::essential("a connection to the API server", async move {
             tokio::select! {
                 result = &mut connection => tracing::debug!(?result, "a connection to the API server ended"),
                 () = until_silent(pings, timing) => tracing::warn!("the API server stopped answering; reconnecting"),
             }
             usage.retired.store(true, Relaxed);
-        });
+        }));
         Ok(link)
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Instant,
@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
-    Activity, Error, Identity, Timing, Upstream, fence::Pass, pool::Download, request::Head, status::Status,
-    token::Tokens, turns::Turns, upload::Upload,
+    Activity, Error, Identity, Timing, Upstream, buffers::Buffers, fence::Pass, pool::Download, request::Head,
+    status::Status, token::Tokens, turns::Turns, upload::Upload,
 };
 
 /// How often a request is repeated on another connection before the guest is told.
@@ -32,6 +32,7 @@ pub(crate) struct Session {
     pass: Pass,
     tokens: Tokens,
     turns: Turns,
+    pub(crate) buffers: Arc<Buffers>,
     first_request: OnceLock<Instant>,
     on_activity: OnActivity,
     /// `None` while the guest is asleep.
@@ -54,6 +55,7 @@ impl Session {
         let pass = upstream.pass();
         let tokens = Tokens::open(&upstream, identity).await?;
         Ok(Self {
+            buffers: Buffers::new(upstream.buffered_bytes()),
             upstream,
             pass,
             tokens,
@@ -122,6 +124,10 @@ impl Session {
 
     pub(crate) fn is_fenced(&self) -> bool {
         !self.pass.is_valid()
+    }
+
+    pub(crate) fn saw_version(&self, version: &str) {
+        self.pass.saw_version(version);
     }
 
     pub(crate) fn timing(&self) -> &Timing {

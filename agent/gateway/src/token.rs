@@ -20,6 +20,9 @@ const LIFETIME_SECONDS: i64 = 3600;
 /// The least time between token requests, so that a guest cannot keep the host's own client busy.
 const SPACING: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// While the old token is valid, requests wait only this long for a new one, and a failure is tried again after four
+/// times as long.
+const EARLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Tokens {
     pub(crate) identity: Identity,
@@ -32,6 +35,8 @@ struct Attempt {
     authorization: Result<HeaderValue, Error>,
     made_at: Instant,
     stale_at: Instant,
+    /// Until then the token serves even if it cannot be renewed.
+    valid_until: Instant,
 }
 
 impl Tokens {
@@ -40,7 +45,7 @@ impl Tokens {
         if !is_path_segment(&identity.namespace) || !is_path_segment(&identity.service_account) {
             return Err(Error::MissingServiceAccount(identity));
         }
-        let first = Box::pin(Attempt::make(upstream, &identity)).await;
+        let first = Box::pin(Attempt::make(upstream, &identity, REQUEST_TIMEOUT)).await;
         first.authorization.clone()?;
         Ok(Self { identity, latest: Mutex::new(first), fault: watch::Sender::new(None) })
     }
@@ -50,7 +55,15 @@ impl Tokens {
         let mut latest = self.latest.lock().await;
         if Instant::now() >= latest.stale_at {
             sleep_until(latest.made_at + SPACING).await;
-            *latest = Box::pin(Attempt::make(upstream, &self.identity)).await;
+            let is_early = Instant::now() + EARLY_TIMEOUT < latest.valid_until;
+            let limit = if is_early { EARLY_TIMEOUT } else { REQUEST_TIMEOUT };
+            let next = Box::pin(Attempt::make(upstream, &self.identity, limit)).await;
+            match next.authorization {
+                Err(Error::Unreachable { .. } | Error::TokenRefused { .. }) if is_early => {
+                    latest.stale_at = latest.valid_until.min(next.made_at + 4 * EARLY_TIMEOUT);
+                }
+                _ => *latest = next,
+            }
             match &latest.authorization {
                 Ok(_) => self.fault.send_if_modified(|fault| fault.take().is_some()),
                 Err(gone @ Error::MissingServiceAccount(_)) => {
@@ -66,7 +79,7 @@ impl Tokens {
     pub(crate) async fn discard(&self, rejected: &HeaderValue) {
         let mut latest = self.latest.lock().await;
         if latest.authorization.as_ref() == Ok(rejected) {
-            latest.stale_at = latest.made_at;
+            (latest.stale_at, latest.valid_until) = (latest.made_at, latest.made_at);
         }
     }
 
@@ -76,18 +89,20 @@ impl Tokens {
 }
 
 impl Attempt {
-    async fn make(upstream: &Upstream, identity: &Identity) -> Self {
-        let answer = timeout(REQUEST_TIMEOUT, request(upstream, identity)).await;
-        let answer = answer.unwrap_or_else(|_| Err(upstream.unreachable(format!("no token in {REQUEST_TIMEOUT:?}"))));
+    async fn make(upstream: &Upstream, identity: &Identity, limit: Duration) -> Self {
+        let answer = timeout(limit, request(upstream, identity)).await;
+        let answer = answer.unwrap_or_else(|_| Err(upstream.unreachable(format!("no token in {limit:?}"))));
         // Ages are measured on the monotonic clock: a board's wall clock may be years out.
         let made_at = Instant::now();
         match answer {
             Ok((authorization, lifetime)) => {
                 // Operators that started together should not all renew together.
                 let stale_at = made_at + lifetime.mul_f64(0.6 + 0.3 * fastrand::f64());
-                Self { authorization: Ok(authorization), made_at, stale_at }
+                Self { authorization: Ok(authorization), made_at, stale_at, valid_until: made_at + lifetime }
             }
-            Err(error) => Self { authorization: Err(error), made_at, stale_at: made_at + SPACING },
+            Err(error) => {
+                Self { authorization: Err(error), made_at, stale_at: made_at + SPACING, valid_until: made_at }
+            }
         }
     }
 }
@@ -116,4 +131,37 @@ async fn request(upstream: &Upstream, identity: &Identity) -> Result<(HeaderValu
         HeaderValue::from_str(&format!("Bearer {token}")).map_err(|_| refused("its answer is not a token"))?;
     authorization.set_sensitive(true);
     Ok((authorization, Duration::from_secs(seconds.unsigned_abs())))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    };
+
+    use serde_json::json;
+    use tokio::time::advance;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_token_serves_until_it_expires_if_it_cannot_be_renewed() {
+        let code = Arc::new(AtomicU16::new(201));
+        let answer = {
+            let (code, status) = (code.clone(), json!({"token": "a", "expirationTimestamp": "2100-01-01T00:00:00Z"}));
+            let body = json!({"spec": {"audiences": []}, "status": status}).to_string();
+            move |_| std::future::ready(http::Response::builder().status(code.load(Relaxed)).body(body.clone()))
+        };
+        let mut config = kube::Config::new("https://127.0.0.1:1".parse().unwrap());
+        config.root_cert = Some(Vec::new());
+        let upstream = Upstream::new(&config, kube::Client::new(tower::service_fn(answer), "default")).unwrap();
+        let identity = Identity { namespace: "a".into(), service_account: "b".into() };
+        let tokens = Tokens::open(&upstream, identity).await.unwrap();
+        for (answer, seconds, serves) in [(500, 3300, true), (403, 200, true), (500, 101, false), (201, 2, true)] {
+            code.store(answer, Relaxed);
+            advance(Duration::from_secs(seconds)).await;
+            assert_eq!(tokens.current(&upstream).await.is_ok(), serves, "{answer} after {seconds} s more");
+        }
+    }
 }

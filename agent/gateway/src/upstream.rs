@@ -1,6 +1,6 @@
 //! The connections to the API server that all guests share.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicUsize};
 
 use http::Uri;
 use tokio::sync::Semaphore;
@@ -13,7 +13,7 @@ use crate::{
     turns::Traffic,
 };
 
-/// The host's client opens a connection for each request in flight, and a thousand operators may start at once.
+/// A thousand operators may start at once.
 const CONCURRENT_TOKEN_REQUESTS: usize = 4;
 
 /// The connections to the API server that all guests share. Cheap to clone.
@@ -25,6 +25,8 @@ struct Shared {
     timing: Timing,
     pool: Pool,
     traffic: Traffic,
+    /// The watch events that are held for all guests.
+    buffered_bytes: Arc<AtomicUsize>,
     host_client: kube::Client,
     token_requests: Semaphore,
 }
@@ -42,8 +44,8 @@ impl Upstream {
         let endpoint =
             Endpoint::new(config).map_err(|cause| Error::Config { server: config.cluster_url.to_string(), cause })?;
         let token_requests = Semaphore::new(CONCURRENT_TOKEN_REQUESTS);
-        let (pool, traffic) = Default::default();
-        Ok(Self(Arc::new(Shared { endpoint, timing, pool, traffic, host_client, token_requests })))
+        let (pool, traffic, buffered_bytes) = Default::default();
+        Ok(Self(Arc::new(Shared { endpoint, timing, pool, traffic, buffered_bytes, host_client, token_requests })))
     }
 
     /// Puts all that is opened from now on behind `fence`. Only the first call counts.
@@ -62,6 +64,10 @@ impl Upstream {
 
     pub(crate) fn traffic(&self) -> &Traffic {
         &self.0.traffic
+    }
+
+    pub(crate) fn buffered_bytes(&self) -> Arc<AtomicUsize> {
+        self.0.buffered_bytes.clone()
     }
 
     /// The server's URL for a guest's path and query.

@@ -40,7 +40,7 @@ impl Ingress {
                     open.insert(key, ports.clone());
                     let served = ports.clone();
                     self.runtime.spawn(async move {
-                        served.run(&this.settings, previous).await;
+                        hibernal_base::essential("an operator's Services", served.run(&this.settings, previous)).await;
                         this.open.lock().retain(|_, other| !Arc::ptr_eq(other, &served));
                     });
                     ports

@@ -149,7 +149,8 @@ impl Ports {
             };
             ports.push(listener.local_addr().map_err(failed)?.port());
             let (this, port) = (self.clone(), port.clone());
-            accepting.spawn(hibernal_net::accept(listener, move |socket| this.clone().admit(socket, &port)));
+            let accept = hibernal_net::accept(listener, move |socket| this.clone().admit(socket, &port));
+            accepting.spawn(hibernal_base::essential("an operator's port", accept));
         }
         Ok(Bound { address, ports, _accepting: accepting })
     }

@@ -3,6 +3,7 @@
 //! ```text
 //! <data-dir>/bundles/<name>/record.json         format 1: a `Record`, replaced atomically at each step
 //! <data-dir>/bundles/<name>/<content id>.json   the manifests of a release that the record names
+//! <data-dir>/record-copies/<name>.json          the record again, written first, from which a damaged one is mended
 //! ```
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -53,12 +54,20 @@ impl History {
         })
     }
 
-    /// A name that was never installed has an empty record. An unreadable record is an error, never an empty one,
-    /// which would let old versions back in.
+    /// A name that was never installed has an empty record. A record of which no copy can be read is an error, never
+    /// an empty one, which would let old versions back in.
     pub(crate) fn read(&self, name: &str) -> Result<Record, Error> {
         check_name(name)?;
         let path = self.record_path(name);
-        match read_json::<Record>(&path)? {
+        // Deleting a bundle's folder forgets it.
+        let copy = if self.folder.join(name).exists() { read_json::<Record>(&self.copy_path(name)) } else { Ok(None) };
+        let record = match (read_json::<Record>(&path), copy) {
+            (Ok(Some(record)), Ok(Some(copy))) => Some(Record { highest: record.highest.max(copy.highest), ..record }),
+            (Ok(Some(record)), _) | (_, Ok(Some(record))) => Some(record),
+            (Err(error), _) | (_, Err(error)) => return Err(error.into()),
+            (Ok(None), Ok(None)) => None,
+        };
+        match record {
             Some(record) if record.format != FORMAT => Err(Error::Invalid(format!(
                 "{} has format {}, which a later hibernald wrote; run that one",
                 path.display(),
@@ -66,6 +75,21 @@ impl History {
             ))),
             record => Ok(record.unwrap_or_default()),
         }
+    }
+
+    /// Writes the record again unless its two copies agree. The first release wrote only one.
+    pub(crate) async fn mend(&self, name: &str) -> Result<(), Error> {
+        let _turn = self.writing.lock().await;
+        let (record, paths) = (self.load(name).await?, [self.copy_path(name), self.record_path(name)]);
+        let [copy, original] = blocking(move || paths.map(|path| fs::read(path).ok())).await;
+        if copy == original { Ok(()) } else { self.write_copies(name, &record).await }
+    }
+
+    async fn write_copies(&self, name: &str, record: &Record) -> Result<(), Error> {
+        for path in [self.copy_path(name), self.record_path(name)] {
+            write_json(path, record).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn load(&self, name: &str) -> Result<Record, Error> {
@@ -104,7 +128,9 @@ impl History {
             let lacking = || Error::Invalid(format!("version {} of {name} came without manifests", release.version));
             self.save_manifests(name, release, manifests.get(&release.content).ok_or_else(lacking)?).await?;
         }
-        self.replace(name, record).await
+        // The other node may never have heard of a version that was installed here.
+        let highest = record.highest.max(self.read(name).ok().and_then(|own| own.highest));
+        self.replace(name, &Record { highest, ..record.clone() }).await
     }
 
     /// Writes the record, and then deletes the manifests that it no longer names.
@@ -112,7 +138,7 @@ impl History {
         let mut keep: Vec<_> = record.releases().map(|release| self.manifests_path(name, release)).collect();
         let folder = self.folder.join(name);
         keep.push(folder.join(RECORD));
-        write_json(folder.join(RECORD), record).await?;
+        self.write_copies(name, record).await?;
         blocking(move || {
             let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
             files.filter(|path| !keep.contains(path)).for_each(|path| drop(fs::remove_file(path)));
@@ -123,6 +149,10 @@ impl History {
 
     pub(crate) fn record_path(&self, name: &str) -> PathBuf {
         self.folder.join(name).join(RECORD)
+    }
+
+    fn copy_path(&self, name: &str) -> PathBuf {
+        self.folder.with_file_name("record-copies").join(format!("{name}.json"))
     }
 
     pub(crate) fn manifests_path(&self, name: &str, release: &Release) -> PathBuf {
@@ -154,6 +184,7 @@ impl History {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::record::Route;
     use crate::record::tests::{after, release};
 
     #[tokio::test]
@@ -183,8 +214,32 @@ mod tests {
         let text = fs::read_to_string(&path).unwrap();
         for (changed, cause) in [(text.replace("\"format\":1", "\"format\":2"), "format 2"), (String::new(), "damaged")]
         {
-            fs::write(&path, changed).unwrap();
+            [&path, &history.copy_path("demo")].iter().for_each(|path| fs::write(path, &changed).unwrap());
             assert!(history.read("demo").unwrap_err().to_string().contains(cause));
         }
+    }
+
+    #[tokio::test]
+    async fn either_copy_mends_the_other_and_no_replay_is_allowed() {
+        let folder = tempfile::tempdir().unwrap();
+        let history = History::new(folder.path(), "a");
+        history.save("demo", &after(&[2, 5, 2])).await.unwrap();
+        for path in [history.record_path("demo"), history.copy_path("demo"), history.record_path("demo")] {
+            fs::write(path, [0; 300]).unwrap();
+            let admits = |version| history.read("demo").unwrap().admit("demo", &release(version), &Route::Sideload);
+            assert!(admits(5).is_err() && admits(6).is_ok());
+            history.mend("demo").await.unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn adopting_a_record_never_lowers_the_highest_version() {
+        let folders = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [own, other] = [(0, "a"), (1, "z")].map(|(at, node)| History::new(folders[at].path(), node));
+        own.save("demo", &after(&[1, 5])).await.unwrap();
+        other.save("demo", &after(&[1])).await.unwrap();
+        own.adopt("demo", &other.read("demo").unwrap(), &[(release(1).content, Vec::new())].into()).await.unwrap();
+        let record = own.read("demo").unwrap();
+        assert_eq!((record.current, record.highest), (Some(release(1)), Some(5)));
     }
 }

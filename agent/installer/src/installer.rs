@@ -10,7 +10,7 @@ use hibernal_bundle::Index;
 use hibernal_modules::Modules;
 use hibernal_modules::disk::joined;
 use tokio::task::JoinHandle;
-use tokio::time::sleep;
+use tokio::time::timeout;
 
 use crate::admission::{Admission, Retry};
 use crate::claims::{Claim, Claims};
@@ -20,7 +20,7 @@ use crate::replication::Replication;
 use crate::transaction::Transactions;
 use crate::{Caller, Clients, Error, Events, History};
 
-/// A daemon on another node, or one that outlives the API server, is told of no restore.
+/// In case a restore of the datastore went unnoticed.
 const CHECK_EVERY: Duration = Duration::from_secs(600);
 
 /// A push that the device has accepted.
@@ -86,6 +86,7 @@ impl Installer {
             loop {
                 let mut failed = false;
                 for name in self.history.names() {
+                    self.history.mend(&name).await.unwrap_or_else(|error| tracing::warn!("{error}"));
                     // One bundle may need a kind that a later one defines, so a failure is soon tried again.
                     if let Err(error) = Box::pin(self.reinstall_if_lost(&name)).await {
                         tracing::warn!("cannot bring bundle {name} back: {error}");
@@ -93,13 +94,20 @@ impl Installer {
                     }
                 }
                 (!failed).then(|| backoff.reset());
-                sleep(if failed { backoff.jittered() } else { CHECK_EVERY }).await;
+                let _ = timeout(if failed { backoff.jittered() } else { CHECK_EVERY }, self.next_tenure()).await;
             }
         };
         match self.replication.peers.0.clone() {
             Some(nodes) => drop(tokio::join!(reinstall, self.replication.keep_up(nodes))),
             None => reinstall.await,
         }
+    }
+
+    /// Waits until this node's tenure has ended and another has begun, as after a restore of the datastore.
+    async fn next_tenure(&self) {
+        let Some(nodes) = &self.replication.peers.0 else { return std::future::pending().await };
+        nodes.ended(nodes.joined().await.tenure).await;
+        nodes.joined().await;
     }
 
     async fn reinstall_if_lost(&self, name: &str) -> Result<(), Error> {

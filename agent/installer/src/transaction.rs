@@ -43,7 +43,8 @@ impl Transactions {
     /// stays pending for whichever node gets to it.
     pub(crate) async fn run(&self, claim: Claim, record: Record) -> Outcome {
         let version = record.pending.as_ref().map(|pending| pending.release.version);
-        let steps = Box::pin(self.take_steps(&claim, record));
+        // The next start resumes it, and counts the interruption.
+        let steps = hibernal_base::essential("a bundle's transaction", Box::pin(self.take_steps(&claim, record)));
         let Some((nodes, tenure)) = self.peers.0.as_ref().zip(claim.tenure) else { return steps.await };
         nodes.during(tenure, steps).await.unwrap_or_else(|| {
             let reason = "this node lost its Lease, and the change goes on without it; see `hibernal ls bundles`";

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use hibernal_api::manage::BASE_PATH;
 use hibernal_base::Backoff;
+use hibernal_base::essential;
 use hibernal_cluster::{Nodes, View};
 use hibernal_installer::{Backups, Installer, OsUpdates};
 use hibernal_modules::Modules;
@@ -97,8 +98,8 @@ impl Server {
         let (front_proxy, trusted) = watch::channel(None);
         let refused = Arc::new(Notify::new());
         let upkeep = Upkeep { registration: registration.clone(), identity, listening, front_proxy };
-        tasks.spawn(listener::serve(socket, trusted, refused.clone(), routes));
-        tasks.spawn(upkeep.run(nodes, resync, refused));
+        tasks.spawn(essential("the management API", listener::serve(socket, trusted, refused.clone(), routes)));
+        tasks.spawn(essential("the management API's registration", upkeep.run(nodes, resync, refused)));
         Ok(Self { registration: Some(registration), tasks })
     }
 

@@ -16,6 +16,7 @@ static DROPPED: AtomicUsize = AtomicUsize::new(0);
 static QUEUE: LazyLock<SyncSender<Vec<u8>>> = LazyLock::new(|| {
     let (sender, lines) = sync_channel::<Vec<u8>>(QUEUE_LINES);
     let writer = std::thread::Builder::new().name("console".into()).spawn(move || {
+        let _essential = hibernal_base::Essential("the log's writer");
         for line in lines {
             let _ = io::stderr().write_all(&line);
             if let dropped @ 1.. = DROPPED.swap(0, Relaxed) {

@@ -10,7 +10,7 @@ use hibernal_scheduler::{Entry, Request, Schedule};
 use ipnet::IpNet;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio_util::sync::DropGuard;
 
 use crate::api_server::ApiServer;
@@ -27,6 +27,9 @@ use crate::tuning::Tuning;
 /// How many lines of an ended guest's output its status shows.
 const LAST_LINES: u64 = 3;
 
+/// No guest can address more.
+const LARGEST_MEMORY: u64 = 4 << 30;
+
 /// The supervisor's hold on a guest. Dropping it stops the guest.
 pub struct Instance {
     operator: Arc<Operator>,
@@ -36,6 +39,8 @@ pub struct Instance {
     fault: watch::Receiver<Option<hibernal_gateway::Error>>,
     /// The number, in the operator's log, of this guest's first line.
     first_line: u64,
+    /// Keeps its files up to date.
+    mounts: JoinSet<()>,
     /// Ends the tasks that serve the guest.
     _helpers: DropGuard,
 }
@@ -75,7 +80,7 @@ impl Starter {
             opened.await.map_err(|error| gateway_failure(&error))?
         };
 
-        let bytes = prepared.memory_request.max(program.start_bytes());
+        let bytes = prepared.memory_request.min(LARGEST_MEMORY).max(program.start_bytes());
         let grant =
             machine.governor.admit(Request { entry: Entry::Start, priority: tuning.settings.priority, bytes }).await;
         let mut fresh = Schedule::new(tuning.settings, machine.disk(), clock.now());
@@ -83,8 +88,9 @@ impl Starter {
         *traffic.schedule.lock() = fresh;
 
         let helpers = tokio_util::sync::CancellationToken::new();
-        if let Some(mounts) = prepared.mounts {
-            tokio::spawn(helpers.clone().run_until_cancelled_owned(mounts.follow(files.clone())));
+        let (cancel_helpers, mut mounts) = (helpers.clone().drop_guard(), JoinSet::new());
+        if let Some(prepared) = prepared.mounts {
+            mounts.spawn(prepared.follow(files.clone()));
         }
         let network = Network::new({
             let (gateway, control, helpers) = (gateway.clone(), control.clone(), helpers.clone());
@@ -112,7 +118,9 @@ impl Starter {
             let operator = operator.clone();
             move |bytes: &[u8]| operator.log.write(bytes)
         });
-        let guest = Guest::new(program, Launch { args, env, files, network, output, memory_limit });
+        // It may wait for the disk, behind another guest of the same module.
+        let new = move || Guest::new(program, Launch { args, env, files, network, output, memory_limit });
+        let guest = self.guests.spawn_blocking(new).await.map_err(Failure::internal)?;
 
         let running = Arc::new(Running::new(traffic, gateway.clone(), guest.meter(), tuning.cpu));
         *operator.running.lock() = Some(running.clone());
@@ -130,7 +138,8 @@ impl Starter {
             health,
             fault,
             first_line,
-            _helpers: helpers.drop_guard(),
+            mounts,
+            _helpers: cancel_helpers,
         })
     }
 }
@@ -146,6 +155,7 @@ impl Instance {
                 Ok(Exit::Failed(failure)) => failure,
                 Err(panic) => Failure::internal(panic),
             }),
+            Some(Err(panic)) = self.mounts.join_next() => Some(Failure::internal(panic)),
             lost = self.running.gateway.keep_leases() => Some(Failure::new(Reason::LeaseLost, format!("the operator was stopped: {lost}"))),
             Ok(()) = self.health.changed() => None,
             Ok(()) = self.fault.changed() => None,
@@ -165,7 +175,7 @@ impl Instance {
         let reason = match end {
             End::Exited(_) => Reason::Exited,
             End::OutOfMemory(_) => Reason::OutOfMemory,
-            End::CodeDamaged => Reason::CodeDamaged,
+            End::CodeDamaged(_) => Reason::CodeDamaged,
             End::MemoryLost(_) => Reason::SwapLost,
             End::Trapped { backtrace, .. } => {
                 log.write(backtrace.as_bytes());

@@ -48,12 +48,14 @@ pub struct Desired {
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) restarted_at: Option<String>,
+    /// Why the spec could not be read in full.
+    pub(crate) invalid: Option<String>,
 }
 
 impl Desired {
     /// Drops the rest of the resource.
     pub fn of(resource: WasmOperator) -> Self {
-        let WasmOperator { metadata, spec, .. } = resource;
+        let WasmOperator { metadata, spec, invalid, .. } = resource;
         let referred = spec.env.iter().any(|var| var.value_from.as_ref().is_some_and(|from| from.field_ref.is_some()))
             || spec.volumes.iter().any(|volume| volume.downward_api.is_some() || volume.projected.is_some());
         Self {
@@ -62,6 +64,7 @@ impl Desired {
             labels: metadata.labels.filter(|_| referred).unwrap_or_default(),
             annotations: metadata.annotations.filter(|_| referred).unwrap_or_default(),
             spec,
+            invalid,
         }
     }
 
@@ -78,7 +81,7 @@ impl Desired {
         adjusted.node_selector = self.spec.node_selector.clone();
         adjusted.idle = self.spec.idle.clone();
         adjusted.resources.limits.cpu = self.spec.resources.limits.cpu.clone();
-        adjusted == self.spec && self.restarted_at == other.restarted_at
+        adjusted == self.spec && self.restarted_at == other.restarted_at && self.invalid.is_none()
     }
 }
 
@@ -144,6 +147,11 @@ impl Operator {
     /// Where it is in its life.
     pub fn phase(&self) -> Phase {
         *self.phase.lock()
+    }
+
+    /// The watch events that are held for its guest, in bytes.
+    pub fn buffered_bytes(&self) -> u64 {
+        self.running().map_or(0, |running| running.gateway.buffered_bytes())
     }
 
     pub(crate) fn running(&self) -> Option<Arc<Running>> {

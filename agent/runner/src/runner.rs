@@ -63,8 +63,8 @@ impl Runner {
         let Setup { upstream, store, modules, before_lookup, ingress, guests, module_dirs, .. } = setup;
         let api = Arc::new(ApiServer::new(setup.config, setup.client, setup.node_name));
         let programs = Programs::new(setup.sandbox, Compiler::new(setup.compile_memory), store.clone(), setup.code_dir);
-        let launcher =
-            Launcher { api: api.clone(), sources: Sources { module_dirs, modules, before_lookup }, programs, ingress };
+        let sources = Sources { module_dirs, modules, before_lookup };
+        let launcher = Launcher { api: api.clone(), changes: Arc::default(), sources, programs, ingress };
         let (machine, (reports, writing)) =
             (Arc::new(Machine::new(store, setup.memory_budget)), Reports::new(api.clone()));
         let (exceptions, control) = (setup.allow_destination, Handle::current());
@@ -77,6 +77,12 @@ impl Runner {
     pub async fn govern_memory(self: Arc<Self>) {
         let resident = |operator: &Arc<Operator>| operator.running().filter(|_| operator.phase() == Phase::Running);
         governor::run(&self.machine.governor, || self.operators().iter().filter_map(resident).collect()).await;
+    }
+
+    /// Tells operators of changes to the ConfigMaps and Secrets that they have mounted, for ever.
+    pub async fn watch_mounted_objects(self: Arc<Self>) {
+        let Launcher { api, changes, .. } = &self.services.launcher;
+        changes.run(&api.client).await;
     }
 
     /// Gives the daemon's own unused memory back, for ever.
@@ -125,6 +131,7 @@ impl Runner {
     pub fn listed(&self, exists: impl Fn(&str) -> bool) {
         let Machine { store, trimmer, .. } = &*self.machine;
         store.keys().iter().filter(|key| !exists(key)).for_each(|key| store.forget(key));
+        self.services.launcher.changes.restart();
         trimmer.after_work();
         trimmer.after_free();
     }

@@ -1,10 +1,12 @@
 //! Takes one operator through its [`Phase`]s: starts it, follows its spec, and restarts it when it ends.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use hibernal_api::{Failure, Reason};
 use hibernal_base::Backoff;
 use tokio::sync::watch;
@@ -56,14 +58,36 @@ struct Supervisor {
     crashes: Backoff,
     /// Since when starting has failed.
     failing_since: Option<Instant>,
+    /// How long the last start took to fail.
+    failed_after: Duration,
 }
 
-/// Returns when the resource is gone.
+/// Returns when the resource is gone. A panic costs only this operator a restart.
 pub async fn supervise(services: Arc<Services>, operator: Arc<Operator>) {
+    let report = |failure| {
+        let generation = operator.desired.borrow().as_ref().and_then(|desired| desired.generation);
+        services.reports.send(&operator, generation, Readiness::Failed(failure));
+        *operator.phase.lock() = Phase::BackingOff;
+    };
+    restart_after_panics(|| follow(services.clone(), operator.clone()), report).await;
+}
+
+async fn restart_after_panics<F: Future<Output = ()>>(task: impl Fn() -> F, report: impl Fn(Failure)) {
+    let mut backoff = Backoff::new(FIRST_BACKOFF, Duration::from_secs(30));
+    while AssertUnwindSafe(task()).catch_unwind().await.is_err() {
+        report(Failure::internal(
+            "hibernald failed while it ran this operator, and tries again; its log has the cause",
+        ));
+        tokio::time::sleep(backoff.pause()).await;
+    }
+}
+
+async fn follow(services: Arc<Services>, operator: Arc<Operator>) {
     let mut updates = operator.desired.subscribe();
     let Some(desired) = updates.borrow_and_update().clone() else { return };
     let crashes = Backoff::new(FIRST_BACKOFF, LAST_BACKOFF);
-    let mut this = Supervisor { services, operator, updates, desired, claim: None, crashes, failing_since: None };
+    let (claim, failing_since, failed_after) = Default::default();
+    let mut this = Supervisor { services, operator, updates, desired, claim, crashes, failing_since, failed_after };
     let mut next = Next::Start;
     loop {
         next = match next {
@@ -111,25 +135,27 @@ impl Supervisor {
         let Self { services, operator, desired, .. } = &*self;
         let (services, operator, desired) = (services.clone(), operator.clone(), desired.clone());
         let is_retry = self.failing_since.is_some() || self.crashes.failures() > 0;
-        let say = |reason, message| {
-            if !is_retry {
-                services.reports.send(&operator, desired.generation, Readiness::Waiting(Failure::new(reason, message)));
-            }
-        };
         let compiling = AtomicBool::new(false);
+        let say_progress = || {
+            let progress = match compiling.load(Relaxed) {
+                true => Failure::new(Reason::Compiling, "the module is being compiled"),
+                false => Failure::new(Reason::Starting, "the operator is starting"),
+            };
+            services.reports.send(&operator, desired.generation, Readiness::Waiting(progress));
+        };
         let start = async {
             let on_compile = || {
                 compiling.store(true, Relaxed);
-                say(Reason::Compiling, "the module is being compiled");
+                (!is_retry).then(say_progress);
             };
             let prepared = services.launcher.prepare(&operator, &desired, &mut self.claim, on_compile).await?;
             services.starter.start(&operator, prepared).await
         };
+        // A retry keeps the last failure's status until it has clearly got further.
+        let quiet = QUIET_START + self.failing_since.map_or(Duration::ZERO, |_| self.failed_after * 3 / 2);
         let slow = async {
-            tokio::time::sleep(QUIET_START).await;
-            if !compiling.load(Relaxed) {
-                say(Reason::Starting, "the operator is starting");
-            }
+            tokio::time::sleep(quiet).await;
+            say_progress();
             std::future::pending().await
         };
         let started = tokio::select! {
@@ -141,7 +167,9 @@ impl Supervisor {
             None => self.start_over(),
             Some(Ok(instance)) => Next::Run(Box::new(instance)),
             Some(Err(failure)) => {
-                self.report(Readiness::Failed(failure));
+                let is_passing = failure.reason == Reason::NodeBusy;
+                self.report(if is_passing { Readiness::Waiting(failure) } else { Readiness::Failed(failure) });
+                self.failed_after = began.elapsed();
                 let failing = self.failing_since.get_or_insert(began).elapsed();
                 Next::BackOff(retry_delay(failing, began.elapsed()))
             }
@@ -200,5 +228,13 @@ mod tests {
         let delay =
             |failing, attempt| retry_delay(Duration::from_secs(failing), Duration::from_secs(attempt)).as_millis();
         assert_eq!([delay(0, 0), delay(80, 0), delay(86_400, 0), delay(90, 90)], [500, 10_000, 60_000, 90_000]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_panic_is_reported_and_followed_by_a_restart() {
+        let reasons = parking_lot::Mutex::new(Vec::new());
+        let task = || async { assert!(reasons.lock().len() == 2, "on purpose") };
+        restart_after_panics(task, |failure| reasons.lock().push(failure.reason)).await;
+        assert_eq!(reasons.into_inner(), [Reason::InternalError; 2]);
     }
 }

@@ -1,25 +1,19 @@
-//! Keeps wasmtime's tables about each loaded module in a file, so that they cost no RAM while its guests sleep.
+//! Gathers wasmtime's tables about each loaded module in one place, from which [`Tables`](crate::tables) swaps them.
 //!
 //! wasmtime decodes those tables into ordinary heap allocations. [`Allocator`] serves the ones that are made inside
-//! [`scope`] from a shared mapping of an unnamed file. Such pages can be dropped at any time and come back on use, so
-//! it does not matter who else holds a pointer. A running guest only reads them, so they reach the disk once.
-//!
-//! No guest data passes through a scope, so the file needs no sealing.
+//! [`scope`] from a mapping of a file in memory, so that a page can be filled while it is still inaccessible.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-
-use crate::mapping::discard;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 const BLOCK_BYTES: usize = 64 << 10;
 /// One GiB in all. Past that, tables stay on the heap.
@@ -27,16 +21,15 @@ const BLOCKS: usize = 16 << 10;
 
 static ARENA: OnceLock<Option<Arena>> = OnceLock::new();
 
-/// For each block, the allocations and scopes that use it. A block with none is free.
+/// For each block, the allocations and the lease that use it. A block with none is free.
 static USERS: [AtomicU32; BLOCKS] = [const { AtomicU32::new(0) }; BLOCKS];
 
 /// Scopes take turns, which makes the one in progress the only claimant of blocks.
 static TURN: Mutex<()> = Mutex::new(());
 
-/// The blocks that the present scope has claimed, as an unbroken run, and the next free byte in them.
+/// The end of the blocks that the present scope has claimed, as an unbroken run, and the next free byte in them.
 #[derive(Clone, Copy)]
 struct Cursor {
-    first: usize,
     end: usize,
     next: usize,
 }
@@ -51,17 +44,12 @@ struct Arena {
 }
 
 impl Arena {
-    fn create(folder: &Path) -> Option<Self> {
-        // Only where space that was allocated can be rewritten on a full disk. Elsewhere that would be a SIGBUS.
-        const EXT4: i64 = 0xEF53;
-        const XFS: i64 = 0x5846_5342;
-        let file = tempfile::tempfile_in(folder).ok()?;
-        [EXT4, XFS].contains(&rustix::fs::fstatfs(&file).ok()?.f_type).then_some(())?;
+    fn create() -> Option<Self> {
+        let file = File::from(memfd_create("wasmtime-tables", MemfdFlags::CLOEXEC).ok()?);
+        file.set_len((BLOCKS * BLOCK_BYTES) as u64).ok()?;
         let (bytes, access) = (BLOCKS * BLOCK_BYTES, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: a new mapping of a file that has no name, so nothing else can change it.
         let base = unsafe { mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, &file, 0) }.ok()?;
-        // SAFETY: the advice only turns read-ahead off.
-        let _ = unsafe { mm::madvise(base, bytes, Advice::Random) };
         Some(Self { file, base: base as usize })
     }
 
@@ -84,8 +72,6 @@ impl Arena {
         if end > cursor.end {
             let wanted = USERS.get(cursor.end..end)?;
             wanted.iter().all(|users| users.load(Ordering::Acquire) == 0).then_some(())?;
-            let (start, bytes) = (cursor.end * BLOCK_BYTES, wanted.len() * BLOCK_BYTES);
-            fallocate(&arena.file, FallocateFlags::empty(), start as u64, bytes as u64).ok()?;
             wanted.iter().for_each(|users| users.store(1, Ordering::Relaxed));
             cursor.end = end;
         }
@@ -100,14 +86,6 @@ impl Arena {
     fn leave(blocks: &[AtomicU32]) {
         for users in blocks {
             users.fetch_sub(1, Ordering::Release);
-        }
-    }
-
-    /// Gives the disk space of the free blocks among `blocks` back. The caller holds the turn.
-    fn trim(&self, blocks: Range<usize>) {
-        for block in blocks.filter(|block| USERS[*block].load(Ordering::Acquire) == 0) {
-            let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fallocate(&self.file, flags, (block * BLOCK_BYTES) as u64, BLOCK_BYTES as u64);
         }
     }
 }
@@ -126,56 +104,52 @@ fn first_gap() -> usize {
     start
 }
 
-/// The blocks that a scope used. Drop it after what the scope made.
+/// The blocks that a scope used. No other scope gets them until this is dropped.
 pub(crate) struct Lease(Range<usize>);
 
 impl Lease {
-    pub(crate) fn bytes(&self) -> u64 {
-        (self.0.len() * BLOCK_BYTES) as u64
+    /// The file in memory, and the address of its start.
+    pub(crate) fn memory(&self) -> (&'static File, usize) {
+        let arena = ARENA.get().and_then(Option::as_ref).expect("a lease is of the arena");
+        (&arena.file, arena.base)
     }
 
-    /// Takes the blocks out of this process's memory until they are next used.
-    pub(crate) fn release(&self) {
-        if let Some(Some(arena)) = ARENA.get() {
-            // SAFETY: the mapping is shared and never unmapped, so every change is kept in the file.
-            let _ =
-                unsafe { discard(&(arena.base + self.0.start * BLOCK_BYTES..arena.base + self.0.end * BLOCK_BYTES)) };
-        }
+    /// Where it lies in that file.
+    pub(crate) fn offsets(&self) -> Range<usize> {
+        self.0.start * BLOCK_BYTES..self.0.end * BLOCK_BYTES
+    }
+
+    /// Whether an allocation still lives in the block at `offset`.
+    pub(crate) fn is_used(&self, offset: usize) -> bool {
+        USERS[offset / BLOCK_BYTES].load(Ordering::Acquire) > 1
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(Some(arena)) = ARENA.get() {
-            let _turn = TURN.lock();
-            arena.trim(self.0.clone());
-        }
+        Arena::leave(&USERS[self.0.clone()]);
     }
 }
 
-/// Runs `load`, and keeps the allocations that it makes in a file in `folder`, if there is one and it suits.
-pub(crate) fn scope<T>(folder: Option<&Path>, load: impl FnOnce() -> T) -> (T, Lease) {
+/// Runs `load`, and gathers the new allocations that it makes, if there is an arena.
+///
+/// Nothing but the result may refer to them afterwards.
+pub(crate) fn scope<T>(load: impl FnOnce() -> T) -> (T, Option<Lease>) {
     struct Close;
     impl Drop for Close {
         fn drop(&mut self) {
-            if let Some(cursor) = CURSOR.take() {
-                Arena::leave(&USERS[cursor.first..cursor.end]);
-            }
+            CURSOR.set(None);
         }
     }
 
-    let Some(arena) = folder.and_then(|folder| ARENA.get_or_init(|| Arena::create(folder)).as_ref()) else {
-        return (load(), Lease(0..0));
-    };
-    let _turn = TURN.lock();
-    let first = first_gap();
-    CURSOR.set(Some(Cursor { first, end: first, next: first * BLOCK_BYTES }));
-    let close = Close;
+    if ARENA.get_or_init(Arena::create).is_none() {
+        return (load(), None);
+    }
+    let (_turn, first) = (TURN.lock(), first_gap());
+    CURSOR.set(Some(Cursor { end: first, next: first * BLOCK_BYTES }));
+    let _close = Close;
     let loaded = load();
-    let blocks = first..CURSOR.get().map_or(first, |cursor| cursor.end);
-    drop(close);
-    arena.trim(blocks.clone());
-    (loaded, Lease(blocks))
+    (loaded, CURSOR.get().filter(|cursor| cursor.end > first).map(|cursor| Lease(first..cursor.end)))
 }
 
 /// The system allocator, except while a module is being loaded. Without it as the global allocator, everything
@@ -207,8 +181,8 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
         // SAFETY: the caller promises that the pointer has this layout and that the new size suits its alignment.
         unsafe {
-            let in_scope = CURSOR.try_with(|cursor| cursor.get().is_some()).unwrap_or(false);
-            if !in_scope && Arena::holding(pointer).is_none() {
+            // What was on the heap before a scope belongs to someone else, and stays there.
+            if Arena::holding(pointer).is_none() {
                 return System.realloc(pointer, layout, bytes);
             }
             let moved = self.alloc(Layout::from_size_align_unchecked(bytes, layout.align()));

@@ -15,7 +15,7 @@ use hibernal_base::Digest;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::engine::{Kind, Target, engine};
-use crate::{MAX_MODULE_BYTES, go};
+use crate::{MAX_MODULE_BYTES, checksums, go};
 
 /// How the name of an entry starts while it is being written.
 pub const PARTIAL_PREFIX: &str = ".compiling-";
@@ -74,18 +74,6 @@ fn open_module(path: &Path) -> Result<(File, Kind), CompileError> {
     }
 }
 
-fn scan(mut reader: impl Read, mut sink: impl FnMut(&[u8])) -> io::Result<()> {
-    let mut buffer = vec![0; 256 << 10];
-    loop {
-        match reader.read(&mut buffer) {
-            Ok(0) => return Ok(()),
-            Ok(count) => sink(&buffer[..count]),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
-}
-
 /// Compiles `module` and puts the entry at `out`, whole or not at all.
 ///
 /// This takes many times the module's size in memory, so the daemon calls it only in a child process.
@@ -128,13 +116,21 @@ fn write_entry(image: &[u8], module: Digest, out: &Path) -> io::Result<()> {
     hibernal_base::file::replace(out, PARTIAL_PREFIX, write).map_err(|error| error.cause)
 }
 
-/// Whether `file` is an undamaged entry for `module`.
-pub(crate) fn is_sound(mut file: &File, module: Digest) -> io::Result<bool> {
-    let Some(image_bytes) = file.metadata()?.len().checked_sub(TRAILER_BYTES) else { return Ok(false) };
-    let mut checksum = Xxh3::new();
-    scan(file.take(image_bytes), |bytes| checksum.update(bytes))?;
+/// The checksums of the whole pages of `file`, if it is an undamaged entry for `module`.
+pub(crate) fn check(mut file: &File, module: Digest) -> io::Result<Vec<u32>> {
+    const READ_BYTES: usize = 256 << 10;
+    let (damaged, page) = (|| io::Error::other("it is damaged"), rustix::param::page_size());
+    let image_bytes = file.metadata()?.len().checked_sub(TRAILER_BYTES).ok_or_else(damaged)? as usize;
+    let (mut checksum, mut pages, mut buffer) = (Xxh3::new(), Vec::new(), vec![0; READ_BYTES]);
+    for start in (0..image_bytes).step_by(READ_BYTES) {
+        let part = &mut buffer[..READ_BYTES.min(image_bytes - start)];
+        file.read_exact(part)?;
+        checksum.update(part);
+        pages.extend((start / page..).zip(part.chunks_exact(page)).map(|(at, page)| checksums::of_page(at, page)));
+    }
     checksum.update(module.as_bytes());
     let mut trailer = [0; TRAILER_BYTES as usize];
     file.read_exact(&mut trailer)?;
-    Ok(trailer[..] == [module.as_bytes(), &checksum.digest128().to_le_bytes(), &MAGIC].concat())
+    let is_sound = trailer[..] == [module.as_bytes(), &checksum.digest128().to_le_bytes(), &MAGIC].concat();
+    if is_sound { Ok(pages) } else { Err(damaged()) }
 }

@@ -6,10 +6,10 @@ use hibernal_net::Network;
 use wasmtime::unix::StoreExt;
 use wasmtime::{Engine, Store, UpdateDeadline};
 
-use crate::Files;
 use crate::epoch::SLICE;
 use crate::limits::Limiter;
 use crate::wait::Shared;
+use crate::{Files, fault};
 
 /// Receives what a guest writes to standard output and standard error. It must not block.
 pub type Output = Arc<dyn Fn(&[u8]) + Send + Sync>;
@@ -45,12 +45,10 @@ pub(crate) fn store<Abi: Send>(
     shared: Arc<Shared>,
     abi: Abi,
 ) -> Store<StoreData<Abi>> {
-    let (limiter, guards) = (Limiter::new(launch.memory_limit), shared.clone());
+    let limiter = Limiter::new(launch.memory_limit);
     let mut store = Store::new(engine, StoreData { launch, shared, abi, limiter });
-    let handler = move |signal, info: *const libc::siginfo_t, _| {
-        // SAFETY: the kernel's description of a SIGSEGV has the faulting address.
-        signal == libc::SIGSEGV && guards.handle_fault(unsafe { (*info).si_addr() } as usize)
-    };
+    // SAFETY: wasmtime passes on what the kernel gave its handler.
+    let handler = |signal, info, _| signal == libc::SIGSEGV && unsafe { fault::serve(signal, info) };
     // SAFETY: the handler claims only faults that it has handled. The pager says why it may do what it does.
     unsafe { store.set_signal_handler(handler) };
     store.limiter(|host| &mut host.limiter);

@@ -1,9 +1,10 @@
-//! Gives wasmtime the mappings for component memories and fiber stacks.
+//! Gives wasmtime the mappings for component memories and fiber stacks, and makes components' code executable.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use wasmtime::{LinearMemory, MemoryCreator, MemoryType, StackCreator, StackMemory};
+use rustix::mm::{MprotectFlags, mprotect};
+use wasmtime::{CustomCodeMemory, LinearMemory, MemoryCreator, MemoryType, StackCreator, StackMemory};
 
 use crate::mapping::Mapping;
 use crate::wait::Shared;
@@ -72,5 +73,21 @@ unsafe impl StackMemory for Mapped {
 
     fn guard_range(&self) -> Range<*mut u8> {
         self.0.reserved.start as *mut u8..self.0.range().start as *mut u8
+    }
+}
+
+impl CustomCodeMemory for Creator {
+    fn required_alignment(&self) -> usize {
+        rustix::param::page_size()
+    }
+
+    fn publish_executable(&self, text: *const u8, bytes: usize) -> wasmtime::Result<()> {
+        // SAFETY: wasmtime names the text of a mapped code file, which nothing writes to.
+        Ok(unsafe { mprotect(text as *mut _, bytes, MprotectFlags::READ | MprotectFlags::EXEC) }?)
+    }
+
+    /// The mapping is removed next.
+    fn unpublish_executable(&self, _: *const u8, _: usize) -> wasmtime::Result<()> {
+        Ok(())
     }
 }

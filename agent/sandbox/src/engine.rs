@@ -58,6 +58,7 @@ pub(crate) enum Kind {
 }
 
 pub(crate) fn engine(kind: Kind, target: Target) -> wasmtime::Result<Engine> {
+    crate::fault::install_handler();
     let libc = if cfg!(target_env = "musl") { "musl" } else { "gnu" };
     let mut config = Config::new();
     config
@@ -81,7 +82,10 @@ pub(crate) fn engine(kind: Kind, target: Target) -> wasmtime::Result<Engine> {
     match kind {
         // Go's data section is sparse, and is worth sharing however large it is.
         Kind::Module => config.memory_guaranteed_dense_image_size(crate::MAX_MODULE_BYTES),
-        Kind::Component => config.memory_init_cow(false).with_host_memory(Arc::new(Creator)),
+        Kind::Component => config
+            .memory_init_cow(false)
+            .with_host_memory(Arc::new(Creator))
+            .with_custom_code_memory(Some(Arc::new(Creator))),
     };
     Engine::new(&config)
 }

@@ -27,6 +27,7 @@ impl Epochs {
         let state = Arc::new(State::default());
         let ticking = state.clone();
         let thread = thread::Builder::new().name("epoch".into()).spawn(move || {
+            let _essential = hibernal_base::Essential("the clock that interrupts guests");
             while !ticking.stopped.load(SeqCst) {
                 if ticking.running.load(SeqCst) == 0 {
                     thread::park();

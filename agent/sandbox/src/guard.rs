@@ -4,6 +4,8 @@
 //! kernel from caching and mapping what is not run: for one missing page of an executable mapping, recent kernels read
 //! hundreds of kilobytes, whatever advice they were given, though never past the mapping.
 //!
+//! Code and wasmtime's tables are checked before their pages are opened, by the `Supply` that the caller gives.
+//!
 //! Reaching a page costs a signal, so the pages that a wake is [likely](crate::working_set) to use are opened in
 //! advance, and the disk is started on all of them at once.
 
@@ -26,12 +28,18 @@ const UNUSUAL_MISSES: u64 = 192;
 
 static RUNS: AtomicIsize = AtomicIsize::new(0);
 
+/// Makes the addresses that are about to be opened fit for use.
+pub(crate) type Supply<'a> = &'a mut dyn FnMut(Range<usize>) -> io::Result<()>;
+
 pub(crate) struct Guard {
     /// Empty until it is first closed.
     range: Range<usize>,
     access: MprotectFlags,
+    /// What is opened at a time. It is called a page here, though it may be several.
     page: usize,
     open: FixedBitSet,
+    /// The pages that were open in the present stay, and have been closed again.
+    reclosed: FixedBitSet,
     runs: isize,
     /// How often a closed page has been reached in the present stay.
     misses: u64,
@@ -41,22 +49,21 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    /// A guard that gives `access` to the pages that it opens. It starts around nothing.
-    pub(crate) fn new(access: MprotectFlags) -> Self {
-        let page = rustix::param::page_size();
-        let (open, learned) = Default::default();
-        Self { range: 0..0, access, page, open, runs: 0, misses: 0, wake: None, learned }
+    /// A guard that gives `access` to `page` bytes at a time. It starts around nothing.
+    pub(crate) fn new(access: MprotectFlags, page: usize) -> Self {
+        let (open, reclosed, learned) = Default::default();
+        Self { range: 0..0, access, page, open, reclosed, runs: 0, misses: 0, wake: None, learned }
     }
 
-    /// Closes the whole pages of `range`, and learns from those that were open.
+    /// Closes `range`, and learns from those that were open.
     ///
     /// # Safety
-    /// The range starts on a page, where any earlier one did, and stays mapped while the guard is used. Only code whose
+    /// The range is whole pages, starts where any earlier one did, and stays mapped while the guard is used. Only code whose
     /// faults lead to [`reach`](Self::reach) touches its closed pages.
     pub(crate) unsafe fn close(&mut self, range: Range<usize>) -> io::Result<()> {
-        let pages = range.len() / self.page;
-        self.range = range.start..range.start + pages * self.page;
-        let used = std::mem::replace(&mut self.open, FixedBitSet::with_capacity(pages));
+        let mut used = std::mem::replace(&mut self.open, FixedBitSet::with_capacity(range.len().div_ceil(self.page)));
+        used.union_with(&std::mem::take(&mut self.reclosed));
+        self.range = range;
         if let Some(wake) = self.wake.take() {
             self.learned.record(wake, used);
         }
@@ -65,17 +72,37 @@ impl Guard {
         self.protect(&self.range, MprotectFlags::empty())
     }
 
-    /// Opens a closed guard where such a wake is likely to go, and gives those addresses in ascending order.
-    /// Without room it only starts the disk.
-    pub(crate) fn prepare(&mut self, wake: Wake, has_room: bool) -> io::Result<Vec<Range<usize>>> {
+    /// Begins a stay, and starts the disk on the pages that such a wake is likely to use.
+    pub(crate) fn expect(&mut self, wake: Wake) {
         self.wake = Some(wake);
-        let likely = runs(self.learned.likely(wake).ones());
-        self.read_ahead(&likely);
-        if self.learned.relearns(wake) || !has_room { Ok(Vec::new()) } else { self.open_runs(likely) }
+        self.read_ahead(&runs(self.learned.likely(wake).ones()));
+    }
+
+    /// Opens those pages, and gives their addresses in ascending order.
+    pub(crate) fn open_expected(&mut self, supply: Supply) -> io::Result<Vec<Range<usize>>> {
+        let Some(wake) = self.wake.filter(|&wake| !self.learned.relearns(wake)) else { return Ok(Vec::new()) };
+        self.open_runs(runs(self.learned.likely(wake).difference(&self.open)), supply)
+    }
+
+    /// Closes the open pages that are not wholly within the `present` addresses, which ascend.
+    pub(crate) fn close_absent(&mut self, present: &[Range<usize>]) -> io::Result<()> {
+        let is_absent = |&page: &usize| {
+            let wanted = self.addresses(&(page..page + 1));
+            let run = present.get(present.partition_point(|run| run.end <= wanted.start));
+            run.is_none_or(|run| wanted.start < run.start || run.end < wanted.end)
+        };
+        for run in runs(self.open.ones().filter(is_absent)) {
+            self.protect(&self.addresses(&run), MprotectFlags::empty())?;
+            self.open.remove_range(run.clone());
+            self.count_runs(self.open_neighbours(&run) - 1);
+            self.reclosed.grow(self.open.len());
+            self.reclosed.insert_range(run);
+        }
+        Ok(())
     }
 
     /// Opens the pages that `addresses` lie in, and gives the addresses that were closed until now, in ascending order.
-    pub(crate) fn reach(&mut self, addresses: Range<usize>) -> io::Result<Vec<Range<usize>>> {
+    pub(crate) fn reach(&mut self, addresses: Range<usize>, supply: Supply) -> io::Result<Vec<Range<usize>>> {
         let offset = |address: usize| address.clamp(self.range.start, self.range.end) - self.range.start;
         let pages = offset(addresses.start) / self.page..offset(addresses.end).div_ceil(self.page);
         if pages.clone().all(|page| self.open[page]) {
@@ -88,11 +115,15 @@ impl Guard {
         }
         let group = if self.misses > MANY_MISSES && !is_code { 2 } else { 1 };
         let pages = pages.start / group * group..pages.end.next_multiple_of(group).min(self.open.len());
-        self.open_runs(runs(pages.filter(|&page| !self.open[page])))
+        self.open_runs(runs(pages.filter(|&page| !self.open[page])), supply)
     }
 
     pub(crate) fn surrounds(&self, address: usize) -> bool {
         self.range.contains(&address)
+    }
+
+    pub(crate) fn is_open(&self, address: usize) -> bool {
+        self.surrounds(address) && self.open[(address - self.range.start) / self.page]
     }
 
     pub(crate) fn end(&self) -> usize {
@@ -103,32 +134,37 @@ impl Guard {
         (self.open.count_ones(..) * self.page) as u64
     }
 
-    /// What [`prepare`](Self::prepare) expects such a wake to use.
+    /// What such a wake is [expected](Self::expect) to use.
     pub(crate) fn likely_bytes(&self, wake: Wake) -> u64 {
         (self.learned.likely(wake).count_ones(..) * self.page) as u64
     }
 
     /// Opens closed `wanted` pages, or all pages if the process would have too many mappings.
-    fn open_runs(&mut self, wanted: Vec<Range<usize>>) -> io::Result<Vec<Range<usize>>> {
+    fn open_runs(&mut self, wanted: Vec<Range<usize>>, supply: Supply) -> io::Result<Vec<Range<usize>>> {
         if wanted.is_empty() {
             return Ok(wanted);
         }
         let addresses: Vec<_> = wanted.iter().map(|run| self.addresses(run)).collect();
         let has_room = RUNS.load(Relaxed) + wanted.len() as isize <= MAX_RUNS;
+        addresses.iter().filter(|_| has_room).cloned().try_for_each(&mut *supply)?;
         if has_room && addresses.iter().all(|run| self.protect(run, self.access).is_ok()) {
             for run in wanted {
-                let neighbours = [run.start.wrapping_sub(1), run.end].into_iter().filter(|&page| self.open[page]);
-                self.count_runs(1 - neighbours.count() as isize);
+                self.count_runs(1 - self.open_neighbours(&run));
                 self.open.insert_range(run);
             }
             return Ok(addresses);
         }
+        let closed: Vec<_> = runs(self.open.zeroes()).iter().map(|run| self.addresses(run)).collect();
+        closed.iter().cloned().try_for_each(supply)?;
         self.protect(&self.range, self.access)?;
-        let closed = runs(self.open.zeroes()).iter().map(|run| self.addresses(run)).collect();
         self.open.insert_range(..);
         self.count_runs(-self.runs);
         self.wake = None;
         Ok(closed)
+    }
+
+    fn open_neighbours(&self, run: &Range<usize>) -> isize {
+        [run.start.wrapping_sub(1), run.end].into_iter().filter(|&page| self.open[page]).count() as isize
     }
 
     fn read_ahead(&self, pages: &[Range<usize>]) {
@@ -139,7 +175,7 @@ impl Guard {
     }
 
     fn addresses(&self, pages: &Range<usize>) -> Range<usize> {
-        self.range.start + pages.start * self.page..self.range.start + pages.end * self.page
+        self.range.start + pages.start * self.page..self.range.end.min(self.range.start + pages.end * self.page)
     }
 
     fn protect(&self, pages: &Range<usize>, access: MprotectFlags) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! One running guest: stepping it, and taking its pages away and back.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,9 +12,9 @@ use wasmtime::{Trap, WasmBacktrace};
 use wasmtime_wasi::I32Exit;
 
 use crate::limits::OverLimit;
-use crate::mapping::{discard, set_accessible};
+use crate::linked::Linked;
+use crate::mapping::{blank, discard, set_accessible};
 use crate::pager::{Backing, Pager, fill};
-use crate::program::Linked;
 use crate::wait::Shared;
 use crate::{Launch, Program, Timers, Wake, p1, p2};
 
@@ -44,8 +45,8 @@ pub enum End {
     OutOfMemory(String),
     #[error("trapped: {cause}")]
     Trapped { cause: String, backtrace: String },
-    #[error("was stopped, because its compiled code was damaged on disk")]
-    CodeDamaged,
+    #[error("was stopped, because its compiled code was damaged on disk: {0}")]
+    CodeDamaged(String),
     #[error("was stopped, because its swapped memory could not be restored: {0}")]
     MemoryLost(String),
 }
@@ -100,20 +101,24 @@ pub struct Guest {
     shared: Arc<Shared>,
     program: Arc<Program>,
     resident: bool,
+    /// It was left in the middle of a fault, so wasmtime may still look at its stack.
+    abandoned: bool,
     /// Its program's guard still counts the code that only starting needs as in use.
     starting: bool,
 }
 
 impl Guest {
-    /// Prepares a guest, which its first step instantiates.
+    /// Prepares a guest, which its first step instantiates. It may wait for the disk.
     pub fn new(program: Arc<Program>, launch: Launch) -> Self {
-        let shared = Shared::new(program.guard.clone(), program.is_paged.then(Pager::new));
-        let run: Run = match &program.linked {
-            Linked::Module(linked) => Box::pin(p1::run(linked.clone(), launch, shared.clone())),
-            Linked::Component(linked) => Box::pin(p2::run(linked.clone(), launch, shared.clone())),
-        };
+        let shared = Shared::new(Arc::downgrade(&program.image), program.is_paged);
         program.add_resident(None);
-        Self { run: Some(run), shared, starting: program.guard.is_some(), program, resident: true }
+        let run = shared.enter(|| -> Run {
+            match program.linked().clone() {
+                Linked::Module(linked) => Box::pin(p1::run(linked, launch, shared.clone())),
+                Linked::Component(linked) => Box::pin(p2::run(linked, launch, shared.clone())),
+            }
+        });
+        Self { run, shared, starting: true, program, resident: true, abandoned: false }
     }
 
     /// Runs the guest until it blocks, ends, or has had its time slice.
@@ -122,27 +127,27 @@ impl Guest {
     /// If its pages are out, or it is over.
     pub fn step(&mut self, waker: &Waker) -> Step {
         assert!(self.resident, "a guest was stepped while its pages were out");
+        let (program, shared) = (&self.program, &self.shared);
+        let damage = || Step::Ended(End::CodeDamaged(program.image.damage.get().cloned().unwrap_or_default()));
+        if !program.is_intact() {
+            return damage();
+        }
         let run = self.run.as_mut().expect("a guest was stepped after its end");
-        if !self.program.is_intact() {
-            return Step::Ended(End::CodeDamaged);
-        }
-        if self.starting && self.shared.born.elapsed() > START_UP {
+        if self.starting && shared.born.elapsed() > START_UP {
             self.starting = false;
-            self.program.release();
+            program.started();
         }
-        *self.shared.blocked.lock() = None;
-        let poll = || self.shared.enter(|| run.as_mut().poll(&mut Context::from_waker(waker)));
-        let polled = self.program.runtime.epochs.during(poll);
-        if let Some(cause) = self.shared.lost() {
-            self.run = None;
-            return Step::Ended(End::MemoryLost(cause.into()));
-        }
-        match polled {
-            Poll::Ready(result) => {
-                self.run = None;
-                Step::Ended(End::of(result))
-            }
-            Poll::Pending => match &*self.shared.blocked.lock() {
+        program.image.recheck(&program.runtime.pagemap);
+        *shared.blocked.lock() = None;
+        let poll = || shared.enter(|| run.as_mut().poll(&mut Context::from_waker(waker)).map(End::of));
+        let polled = program.runtime.epochs.during(poll);
+        self.abandoned = polled.is_none();
+        self.run.take_if(|_| matches!(polled, Some(Poll::Ready(_))));
+        match (polled.filter(|_| program.image.damage.get().is_none()), shared.lost()) {
+            (None, _) => damage(),
+            (_, Some(cause)) => Step::Ended(End::MemoryLost(cause.into())),
+            (Some(Poll::Ready(end)), _) => Step::Ended(end),
+            (Some(Poll::Pending), _) => match &*shared.blocked.lock() {
                 Some(blocked) => Step::Blocked(blocked.timers.clone()),
                 None => Step::Yielded,
             },
@@ -178,7 +183,7 @@ impl Guest {
         // SAFETY: the ranges lie in accessible memories, which nothing can change or close while `self` is borrowed.
         let bytes = |run: Range<usize>| unsafe { std::slice::from_raw_parts(run.start as *const u8, run.len()) };
         // A component's memory reads as zeroes once released. A module's may read as its data section.
-        let zero_is_free = matches!(self.program.linked, Linked::Component(_));
+        let zero_is_free = self.program.is_component();
         let page = rustix::param::page_size();
         let needed =
             |start| !zero_is_free || bytes(start..start + page).as_chunks().0.iter().any(|word| *word != [0; 16]);
@@ -199,7 +204,7 @@ impl Guest {
     pub fn release(&mut self) -> io::Result<()> {
         assert!(self.resident, "a guest was released while its pages were out");
         (self.resident, self.starting) = (false, false);
-        self.program.remove_resident();
+        self.program.remove_resident(true);
 
         if let Some(frame) = self.shared.blocked.lock().as_ref().map(|blocked| blocked.frame)
             && let Some(stack) = self.shared.stack.lock().upgrade().filter(|stack| stack.range().contains(&frame))
@@ -234,29 +239,36 @@ impl Guest {
                 memories
                     .iter()
                     .try_for_each(|memory| set_accessible(memory, true))
-                    .and_then(|()| fill(&memories, &*backing))
+                    .and_then(|()| fill(&memories, &*backing, &Arc::downgrade(&self.program.image)).map(drop))
             },
         };
+        self.program.open_expected();
+        // The next step reports damaged code.
+        let restored = restored.or_else(|error| if self.program.is_intact() { Err(error) } else { Ok(()) });
         self.resident = restored.is_ok();
-        restored.inspect_err(|_| self.program.remove_resident())
+        restored.inspect_err(|_| self.program.remove_resident(false))
     }
 }
 
 impl Drop for Guest {
+    /// It may wait for the disk.
     fn drop(&mut self) {
-        if self.run.is_some() && !self.program.is_intact() {
-            // Unwinding the fiber would run damaged code. Leak wasmtime's bookkeeping, and free what is large.
-            for memory in self.memories() {
-                // SAFETY: the guest never runs again.
-                let _ = unsafe { discard(&memory) };
+        if !self.resident {
+            self.program.add_resident(None);
+        }
+        let memories = self.memories();
+        match self.run.take().map(ManuallyDrop::new) {
+            // The pending host call fails and the fiber unwinds, which reads no guest memory but runs some of the code.
+            Some(run) if self.program.is_intact() => drop(self.shared.enter(|| drop(ManuallyDrop::into_inner(run)))),
+            // So with damaged code, wasmtime's bookkeeping is leaked. What is large is freed.
+            Some(_) => {
+                let stack = self.shared.stack.lock().upgrade().filter(|_| !self.abandoned).map(|stack| stack.range());
+                // SAFETY: the guest never runs again, and these are never unmapped.
+                memories.iter().chain(&stack).for_each(|range| unsafe { blank(range) });
             }
-            std::mem::forget(self.run.take());
+            None => {}
         }
-        // Otherwise the pending host call fails and the fiber unwinds, which reads no guest memory.
-        self.run = None;
         self.shared.pager.iter().for_each(Pager::detach);
-        if self.resident {
-            self.program.remove_resident();
-        }
+        self.program.remove_resident(false);
     }
 }

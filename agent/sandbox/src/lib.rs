@@ -5,22 +5,27 @@
 
 mod arena;
 mod backtrace;
+mod checksums;
 mod code;
 mod context;
 mod creator;
 mod engine;
 mod epoch;
+mod fault;
 mod files;
 mod go;
 mod guard;
 mod guest;
+mod image;
 mod limits;
+mod linked;
 mod mapping;
 mod p1;
 mod p2;
 mod pagemap;
 mod pager;
 mod program;
+mod tables;
 mod wait;
 mod working_set;
 

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 
 /// Sets whether `range` can be read and written.
@@ -27,10 +28,24 @@ pub(crate) unsafe fn discard(range: &Range<usize>) -> io::Result<()> {
     Ok(unsafe { mm::madvise(range.start as *mut _, range.len(), Advice::LinuxDontNeed) }?)
 }
 
-/// Has the kernel supply the pages of a writable `range` in one go, which is quicker than a fault for each.
-pub(crate) fn populate(range: &Range<usize>) {
+/// Frees all that `range` holds, and lets go of any file behind it. The addresses stay reserved and inaccessible.
+///
+/// # Safety
+/// The range is whole pages of a live mapping, which nothing uses again.
+pub(crate) unsafe fn blank(range: &Range<usize>) {
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+    // SAFETY: the caller's promise.
+    let _ = unsafe { mm::mmap_anonymous(range.start as *mut _, range.len(), ProtFlags::empty(), flags) };
+}
+
+/// Has the kernel supply the pages of `range` in one go, to be read or written as `how` says, which is quicker than a fault for each.
+/// Fails if a file behind them cannot be read, where a fault would end the process.
+pub(crate) fn populate(range: &Range<usize>, how: Advice) -> io::Result<()> {
     // SAFETY: the advice changes no content.
-    let _ = unsafe { mm::madvise(range.start as *mut _, range.len(), Advice::LinuxPopulateWrite) };
+    match unsafe { mm::madvise(range.start as *mut _, range.len(), how) } {
+        Err(Errno::FAULT) => Err(Errno::IO.into()),
+        _ => Ok(()),
+    }
 }
 
 /// Has the kernel read only the missing page when a file backs `range`.

@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::guard::Guard;
+use crate::fault::{self, Fault};
+use crate::image::Image;
 use crate::mapping::Mapping;
 use crate::pager::Pager;
 
@@ -57,8 +58,8 @@ pub(crate) struct Shared {
     pub(crate) exported: Mutex<Range<usize>>,
     pub(crate) stack: Mutex<Weak<Mapping>>,
     pub(crate) born: Instant,
-    /// The guard around its program's code.
-    code: Option<Arc<Mutex<Guard>>>,
+    /// Its program's code. A guest that is leaked must not keep it.
+    image: Weak<Image>,
     /// Without one, all of its pages come back at once.
     pub(crate) pager: Option<Pager>,
 }
@@ -71,7 +72,7 @@ thread_local! {
 const CLOCK_START: u64 = 1_000_000_000;
 
 impl Shared {
-    pub(crate) fn new(code: Option<Arc<Mutex<Guard>>>, pager: Option<Pager>) -> Arc<Self> {
+    pub(crate) fn new(image: Weak<Image>, is_paged: bool) -> Arc<Self> {
         let born = Instant::now();
         Arc::new(Self {
             blocked: Mutex::default(),
@@ -80,17 +81,24 @@ impl Shared {
             exported: Mutex::default(),
             stack: Mutex::default(),
             born,
-            code,
-            pager,
+            pager: is_paged.then(|| Pager::new(image.clone())),
+            image,
         })
     }
 
-    /// Whether a fault at `address` was for a page behind a guard, which is now open.
-    pub(crate) fn handle_fault(&self, address: usize) -> bool {
-        let in_code = self.code.as_ref().map(|code| code.lock()).filter(|code| code.surrounds(address));
-        match in_code {
-            Some(mut code) => code.reach(address..address + 1).is_ok(),
-            None => self.pager.as_ref().is_some_and(|pager| pager.handle_fault(address)),
+    /// Opens the page behind a guard that a fault was for.
+    pub(crate) fn handle_fault(&self, signal: libc::c_int, address: usize) -> Fault {
+        let Some(image) = self.image.upgrade() else { return Fault::Foreign };
+        let is_in_memory = || self.memories().iter().any(|memory| memory.contains(&address));
+        match signal {
+            libc::SIGSEGV if self.pager.as_ref().is_some_and(|pager| pager.handle_fault(address)) => Fault::Served,
+            libc::SIGSEGV => image.handle_fault(address),
+            // The kernel has read a page again since it was checked.
+            _ if image.addresses.contains(&address) || is_in_memory() => {
+                image.damaged(&format!("signal {signal} at one of its pages"));
+                Fault::Fatal
+            }
+            _ => Fault::Foreign,
         }
     }
 
@@ -99,13 +107,22 @@ impl Shared {
         self.pager.as_ref()?.lost()
     }
 
-    /// Runs `step` with this as the thread's current guest.
-    pub(crate) fn enter<T>(self: &Arc<Self>, step: impl FnOnce() -> T) -> T {
+    /// Runs `work` with this as the thread's current guest. All that touches its program's code or tables does so.
+    /// `None` if those are damaged; see [`fault::unless_fatal`].
+    pub(crate) fn enter<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> Option<T> {
+        struct Leave;
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                CURRENT.set(None);
+            }
+        }
+
+        // This gives the thread a signal stack that is deep enough for the handlers.
+        wasmtime::Engine::tls_eager_initialize();
         *self.stepped.lock() = Instant::now();
         CURRENT.set(Some(self.clone()));
-        let result = step();
-        CURRENT.set(None);
-        result
+        let _leave = Leave;
+        fault::unless_fatal(work)
     }
 
     /// For wasmtime's callbacks, which are not told whose memory they make. Never inlined, because a fiber changes

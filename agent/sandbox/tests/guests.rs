@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -358,7 +360,7 @@ fn code_that_is_overwritten_under_a_guest_never_runs() {
     let mut file = std::fs::File::options().write(true).open(entry).unwrap();
     let bytes = file.seek(SeekFrom::End(0)).unwrap();
     file.rewind().and_then(|()| file.write_all(&vec![0xCC; bytes as usize])).unwrap();
-    assert_eq!(guest.step(Waker::noop()), Step::Ended(End::CodeDamaged));
+    assert!(matches!(guest.step(Waker::noop()), Step::Ended(End::CodeDamaged(_))));
 }
 
 #[test]
@@ -392,5 +394,49 @@ fn programs_that_come_and_go_do_not_disturb_each_other() {
             let (status, mut guest) = guests.swap_remove(rng.usize(..guests.len()));
             assert_eq!(settle(&mut guest), Step::Ended(End::Exited(status as i32)));
         }
+    }
+}
+
+/// Flips a bit in every page of `file` from `start` on, as a disk would: its size and its time stay.
+fn rot(file: &std::path::Path, start: u64) {
+    let file = std::fs::File::options().read(true).write(true).open(file).unwrap();
+    let metadata = file.metadata().unwrap();
+    for at in (start..metadata.len()).step_by(PAGE) {
+        let mut byte = [0];
+        file.read_exact_at(&mut byte, at).and_then(|()| file.write_all_at(&[byte[0] ^ 1], at)).unwrap();
+    }
+    file.set_modified(metadata.modified().unwrap()).unwrap();
+}
+
+#[test]
+fn code_data_or_tables_that_rot_under_a_sleeping_guest_end_it_and_no_other() {
+    for (part, wake) in ["code", "data", "tables"].into_iter().flat_map(|it| [(it, None), (it, Some(Wake::Work))]) {
+        let (lab, saved) = (Lab::new(), Arc::new(SavedPages::default()));
+        let (entry, mut guest) = (lab.runtime.entry(lab.compile(PRINTER)), lab.start(PRINTER));
+        let mut step = settle(&mut guest);
+        for _ in 0..2 {
+            saved.take(&mut guest);
+            guest.restore(saved.clone(), wake, true).unwrap();
+            run_again(&mut guest, &mut step);
+        }
+        saved.take(&mut guest);
+        let code = std::fs::read(&entry).unwrap();
+        let is_tables =
+            |path: &PathBuf| path.read_link().is_ok_and(|it| it.starts_with(lab.folder.path()) && !it.exists());
+        match part {
+            "code" => rot(&entry, 0),
+            "data" => rot(&entry, code.windows(13).position(|it| it == b"never touched").unwrap() as u64),
+            _ => rot(
+                &std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|it| it.path()).find(is_tables).unwrap(),
+                0,
+            ),
+        }
+        lab.printed();
+        guest.restore(saved, wake, true).unwrap();
+        run_again(&mut guest, &mut step);
+        assert!(matches!(step, Step::Ended(End::CodeDamaged(_))), "{part}, {wake:?}: {step:?}");
+        assert!(!lab.printed().windows(12).any(|it| it == b"ever touched"), "{part}: damaged data got out");
+        drop(guest);
+        assert!(matches!(settle(&mut Lab::new().start(PRINTER)), Step::Blocked(_)));
     }
 }

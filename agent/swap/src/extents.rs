@@ -188,7 +188,7 @@ impl<'a> Reader<'a> {
         for place in places {
             let part = &mut buffer[at..at + place.len as usize];
             at += part.len();
-            let read = self.file(place.file).and_then(|file| file.read_exact_at(part, place.offset.into()));
+            let read = hibernal_base::wait_out(|| self.file(place.file)?.read_exact_at(part, place.offset.into()));
             read.map_err(|cause| LoadError::Io { path: path_of(self.store, place.file), cause })?;
         }
         Ok(total)

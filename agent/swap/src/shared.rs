@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -39,7 +39,9 @@ pub(crate) struct Shared {
     pub rate: Rate,
     /// Rations the writes that only save RAM.
     pub shedding: Rate,
-    pub loads: Loads,
+    /// Writes give way to these.
+    pub loads: Accesses,
+    pub writes: Accesses,
     pub stats: Mutex<Stats>,
     pub sealer: Sealer,
     pub next_slot: AtomicU64,
@@ -48,30 +50,37 @@ pub(crate) struct Shared {
 /// How long a batch gives way to loads, so that a stream of them cannot stop swapping.
 const LONGEST_YIELD: Duration = Duration::from_millis(50);
 
-/// The loads under way, to which writes give way.
+/// The accesses to the disk that are under way.
 #[derive(Default)]
-pub(crate) struct Loads {
-    count: Mutex<usize>,
+pub(crate) struct Accesses {
+    /// When each began, oldest first.
+    began: Mutex<Vec<Instant>>,
     none: Condvar,
 }
 
-/// One load under way.
-pub(crate) struct Loading<'a>(&'a Loads);
+/// One access under way.
+pub(crate) struct Access<'a>(&'a Accesses, Instant);
 
-impl Loads {
-    pub fn begin(&self) -> Loading<'_> {
-        *self.count.lock() += 1;
-        Loading(self)
+impl Accesses {
+    pub fn begin(&self) -> Access<'_> {
+        let mut began = self.began.lock();
+        Access(self, *began.push_mut(Instant::now()))
     }
 
     pub fn wait_for_none(&self) {
-        self.none.wait_while_for(&mut self.count.lock(), |count| *count > 0, LONGEST_YIELD);
+        self.none.wait_while_for(&mut self.began.lock(), |began| !began.is_empty(), LONGEST_YIELD);
+    }
+
+    /// The age of the oldest.
+    pub fn longest(&self) -> Duration {
+        self.began.lock().first().map(Instant::elapsed).unwrap_or_default()
     }
 }
 
-impl Drop for Loading<'_> {
+impl Drop for Access<'_> {
     fn drop(&mut self) {
-        *self.0.count.lock() -= 1;
+        let mut began = self.0.began.lock();
+        began.iter().position(|began| *began == self.1).map(|at| began.remove(at));
         self.0.none.notify_one();
     }
 }

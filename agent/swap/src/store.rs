@@ -15,7 +15,7 @@ use crate::index::{self};
 use crate::interrupt::Interrupt;
 use crate::rate::Rate;
 use crate::seal::Sealer;
-use crate::shared::{Loads, Shared, Stats};
+use crate::shared::{Accesses, Shared, Stats};
 use crate::writer::{Writer, WriterThread};
 
 /// How far writes may run ahead of their rate.
@@ -47,7 +47,8 @@ impl Store {
             index: Arc::default(),
             rate: Rate::new(config.rate.map_or(tuning.rate, NonZeroU64::get), Duration::from_secs(1), RATE_BURST),
             shedding: Rate::new(SHEDDING_PER_HOUR, HOUR, 2 * HOUR),
-            loads: Loads::default(),
+            loads: Accesses::default(),
+            writes: Accesses::default(),
             stats: Mutex::new(stats),
             sealer: Sealer::new()?,
             next_slot: AtomicU64::new(0),
@@ -103,6 +104,11 @@ impl Store {
     /// The current figures. It never waits for the disk.
     pub fn stats(&self) -> Stats {
         *self.shared.stats.lock()
+    }
+
+    /// For how long the oldest read or write that is under way has waited for the disk.
+    pub fn waiting_for(&self) -> Duration {
+        self.shared.loads.longest().max(self.shared.writes.longest())
     }
 
     pub(crate) fn writer(&self) -> &Writer {

@@ -81,6 +81,7 @@ impl WriterThread {
     pub fn start(open: impl FnOnce() -> Disk + Send + 'static) -> io::Result<Self> {
         let (sender, jobs) = mpsc::channel();
         let thread = thread::Builder::new().name("swap-writer".into()).spawn(move || {
+            let _essential = hibernal_base::Essential("the swap store's writer");
             lower_io_priority();
             let mut disk = open();
             while serve_batch(&mut disk, &jobs) {}
@@ -100,7 +101,9 @@ impl Drop for WriterThread {
 /// Waits for jobs and does them: tasks, which include a save's reads, before appends.
 /// Gives `false` when it is time to stop.
 fn serve_batch(disk: &mut Disk, jobs: &Receiver<Job>) -> bool {
+    let shared = disk.shared.clone();
     if disk.learning_due().is_some_and(|due| due <= Instant::now()) {
+        let _wait = shared.writes.begin();
         disk.write_learning();
     }
     let mut appends = Vec::new();
@@ -111,7 +114,10 @@ fn serve_batch(disk: &mut Disk, jobs: &Receiver<Job>) -> bool {
             None => jobs.recv().map_err(RecvTimeoutError::from),
         };
         match job {
-            Ok(Job::Task(task)) => task(disk),
+            Ok(Job::Task(task)) => {
+                let _wait = shared.writes.begin();
+                task(disk);
+            }
             Ok(Job::Append(append)) => {
                 gather_until.get_or_insert(Instant::now() + disk.shared.tuning.gather);
                 appends.push(append);
@@ -121,7 +127,8 @@ fn serve_batch(disk: &mut Disk, jobs: &Receiver<Job>) -> bool {
         }
     }
     if !appends.is_empty() {
-        disk.shared.loads.wait_for_none();
+        shared.loads.wait_for_none();
+        let _wait = shared.writes.begin();
         appends.retain(|append| !append.interrupt.is_triggered());
         let places = disk.append(&appends.iter().map(|append| &append.bytes[..]).collect::<Vec<_>>());
         for (Append { writer, reply, .. }, place) in appends.into_iter().zip(places) {

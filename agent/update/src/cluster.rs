@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hibernal_api::{Device, DeviceStatus, OsStatus, WasmOperator};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, CustomResourceExt, ResourceExt};
 use serde_json::json;
@@ -37,10 +36,7 @@ impl Cluster {
     }
 
     pub(crate) async fn install_definition(&self) -> Result<()> {
-        let (api, params) =
-            (Api::<CustomResourceDefinition>::all(self.client.clone()), PatchParams::apply("hibernald"));
-        let (params, definition) = (params.force(), Patch::Apply(Device::crd()));
-        request("define Devices", api.patch_metadata(Device::crd_name(), &params, &definition)).await.map(drop)
+        request("define Devices", hibernal_api::install_definition(&self.client, Device::crd())).await
     }
 
     /// This node's Device, which is made if it is missing.

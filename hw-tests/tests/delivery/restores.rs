@@ -45,3 +45,16 @@ async fn installs_that_the_datastore_lost_come_back_and_deletions_by_hand_stay()
     ensure!(site.configured("unwanted").await?.is_none(), "an object that was deleted by hand is back");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_zeroed_record_mends_itself_and_allows_no_replay() -> Result<()> {
+    let site = Site::start().await?;
+    let bundle = async |version| site.workstation.bundle("demo", version, &[], &[config("settings", version)]).await;
+    site.sideload(&bundle(2).await?, true).await?;
+    let record = site.host.data_dir().join("bundles/demo/record.json");
+    std::fs::write(&record, vec![0; record.metadata()?.len() as usize])?;
+    site.sideload(&bundle(1).await?, false).await?;
+    site.sideload(&bundle(3).await?, true).await?;
+    ensure!(site.configured("settings").await? == Some(3) && std::fs::read(record)?.starts_with(b"{"));
+    Ok(())
+}

@@ -1,7 +1,10 @@
 //! `hibernald` as its users see it: each test runs the real daemon against a real API server with RBAC on.
 
+mod bad_resources;
+mod buffers;
 mod configuration;
 mod containment;
+mod disk_faults;
 mod disks;
 mod egress;
 mod identity;
@@ -18,7 +21,10 @@ mod refusals;
 #[path = "../delivery/server.rs"]
 mod server;
 mod sharing;
+mod shortages;
+mod soak;
 mod stock;
 mod support;
 mod swapping;
+mod time_travel;
 mod timers;

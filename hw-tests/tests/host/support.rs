@@ -2,10 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hibernal_hw_tests::{ControlPlane, Guest, Host, Operator, Ring, eventually, files_under, probe_module};
+use hibernal_hw_tests::{
+    ControlPlane, ControlPlaneOptions, Guest, Host, Operator, Ring, compiled, eventually, files_under, probe_module,
+};
 use serde_json::{Value, json};
 
 /// The namespace of the probes.
@@ -27,7 +30,16 @@ impl Lab {
 
     /// A lab whose host has not been started.
     pub async fn prepare() -> Result<Self> {
-        let cluster = ControlPlane::start().await?;
+        Self::prepare_with(ControlPlaneOptions::default()).await
+    }
+
+    /// The same, with a datastore that can be restored.
+    pub async fn prepare_on_etcd() -> Result<Self> {
+        Self::prepare_with(ControlPlaneOptions { needs_etcd: true, ..Default::default() }).await
+    }
+
+    async fn prepare_with(options: ControlPlaneOptions) -> Result<Self> {
+        let cluster = ControlPlane::start_with(options).await?;
         cluster.namespace(NAMESPACE).await?;
         let mut host = Host::new(&cluster)?;
         host.args = vec!["--disk-class=ssd".into()];
@@ -117,11 +129,38 @@ impl Lab {
         Ok(fs::read_to_string(format!("/proc/{}/{name}", self.host.pid()?))?)
     }
 
+    /// The file in the cache that has a ring operator's code.
+    pub async fn code_file(&self, guest: Guest) -> Result<PathBuf> {
+        let entry = compiled(&self.host.module_dir().join(guest.file_name())).await?;
+        Ok(self.host.data_dir().join("code").join(entry.file_name().context("an entry has a name")?))
+    }
+
+    /// The unnamed file beside it, which has wasmtime's tables.
+    pub fn tables_file(&self) -> Result<PathBuf> {
+        let is_unnamed = |target: &PathBuf| target.to_string_lossy().contains("/code/#");
+        Ok(self.host.descriptors()?.into_iter().find(|(_, target)| is_unnamed(target)).context("there is none")?.0)
+    }
+
+    /// Changes the installed definition of `WasmOperator`, as another version of the daemon would.
+    pub async fn change_schema(&self, change: impl FnOnce(&mut Value)) -> Result<()> {
+        let mut crd = self.cluster.get(&operator_crd()).await?;
+        change(&mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]);
+        let mut changed = operator_crd();
+        changed["spec"] = crd["spec"].take();
+        self.cluster.apply(&changed).await.map(drop)
+    }
+
     /// The bytes of disk that the swap store takes.
     pub fn swap_size(&self) -> u64 {
         let files = files_under(&self.host.data_dir().join("swap"));
         files.iter().filter_map(|file| file.metadata().ok()).map(|metadata| metadata.blocks() * 512).sum()
     }
+}
+
+/// What names the definition of `WasmOperator`.
+pub fn operator_crd() -> Value {
+    let metadata = json!({"name": "wasmoperators.hibernal.dev"});
+    json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": metadata})
 }
 
 /// The spec of the `Fixed` policy.

@@ -60,7 +60,9 @@ fn built_in(manifest: &Manifest) -> Option<Result<Value>> {
 
 /// The schema from the kind's definition, if the bundle or Hibernal has one.
 fn defined(manifest: &Manifest, bundled: &[Manifest]) -> Option<Result<Value>> {
-    let own = hibernal_api::crds().into_iter().filter_map(|crd| serde_json::to_value(crd).ok()?.try_into().ok());
+    let own = [hibernal_api::WasmOperator::crd()]
+        .into_iter()
+        .filter_map(|crd| serde_json::to_value(crd).ok()?.try_into().ok());
     let own: Vec<Manifest> = own.collect();
     let definition = bundled.iter().chain(&own).find(|definition| definition.defines(manifest))?;
     let wanted = manifest.group_version().1;
@@ -151,7 +153,7 @@ mod tests {
     fn sound_objects_pass() {
         let container =
             json!({"name": "a", "resources": {"limits": {"cpu": 0.5}}, "readinessProbe": {"tcpSocket": {"port": 80}}});
-        let own = serde_json::to_value(&hibernal_api::crds()[0]).unwrap().try_into().unwrap();
+        let own = serde_json::to_value(hibernal_api::WasmOperator::crd()).unwrap().try_into().unwrap();
         for manifest in [
             operator(
                 json!({"module": {"url": "x"}, "resources": {"limits": {"cpu": 1, "memory": "1Gi"}}, "args": null}),

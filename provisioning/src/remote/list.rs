@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use hibernal_api::WasmOperator;
 use hibernal_api::manage::{BundleStatus, InstanceStatus, Object};
+use hibernal_api::{Failure, Reason, WasmOperator};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::ListParams;
 use serde::Serialize;
@@ -71,12 +71,17 @@ impl Summary {
         let (namespace, name) = identity(&operator.metadata);
         let status = operator.status.clone().unwrap_or_default();
         let condition = status.ready().filter(|ready| ready.observed_generation == operator.metadata.generation);
+        let (reason, message) = match (condition, &operator.invalid) {
+            (Some(ready), _) => (ready.reason.clone(), ready.message.clone()),
+            (None, Some(cause)) => (Reason::InvalidSpec.to_string(), Failure::invalid_spec(cause).message),
+            (None, None) => ("Pending".into(), "no daemon has acted on this spec yet".into()),
+        };
         Self {
             namespace,
             name,
             ready: condition.is_some_and(|ready| ready.status == "True"),
-            reason: condition.map_or("Pending", |ready| &ready.reason).to_owned(),
-            message: condition.map_or("no daemon has acted on this spec yet", |ready| &ready.message).to_owned(),
+            reason,
+            message,
             restarts: status.restarts,
             node: status.node.clone(),
             module: operator.spec.module.digest.clone().or_else(|| status.module_digest.clone()),

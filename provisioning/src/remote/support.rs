@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use hibernal_api::WasmOperator;
 use hibernal_api::manage::API_SERVICE_PATH;
+use hibernal_api::{AnyJson, WasmOperator};
 use kube::Resource;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -67,6 +67,7 @@ async fn gather(cluster: &Cluster, args: &Args) -> Result<Files> {
             .client
             .request(http::Request::get(path).body(Vec::new())?)
             .await
+            .map(|AnyJson(value)| value)
             .map_err(|error| cluster.diagnose(error))
     };
     let mut operators: Vec<Value> =

@@ -235,3 +235,16 @@ fn of_two_daemons_with_one_name_the_newer_runs_until_it_is_gone() {
     world.pass(100);
     assert!(world.nodes[0].runs(world.time));
 }
+
+#[test]
+fn of_two_clones_only_the_later_runs() {
+    let (mut store, mut clones) = (Datastore::default(), [(); 2].map(|()| Node::new("a", Duration::ZERO)));
+    clones[1].lease_holder = LeaseHolder::new("a".into(), "daemon-a.elsewhere".into());
+    for tick in 0..400 {
+        for clone in &mut clones[..if tick < 20 { 1 } else { 2 }] {
+            clone.step(&mut store, &BTreeSet::new(), TICK * tick, false);
+        }
+    }
+    assert_eq!(clones.each_ref().map(|clone| clone.permit.tenure(TICK * 400).is_some()), [false, true]);
+    assert!(clones[0].lease_holder.is_clone(&store.leases["a"]));
+}

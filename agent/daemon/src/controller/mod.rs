@@ -1,4 +1,4 @@
-//! Installs the CRDs, and has the runner run each `WasmOperator` that this node has claimed.
+//! Installs the CRD, and has the runner run each `WasmOperator` that this node has claimed.
 
 mod orders;
 
@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::TryStreamExt;
+use hibernal_api::{WasmOperator, install_definition};
 use hibernal_base::Backoff;
 use hibernal_cluster::Nodes;
 use hibernal_runner::Runner;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::api::{Api, Patch, PatchParams};
 use kube::runtime::watcher;
-use kube::{Client, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use tokio::sync::Notify;
 
 use self::orders::{Order, Orders};
@@ -75,9 +74,10 @@ impl Controller {
         }
     }
 
-    /// Lists and watches until something fails. It starts with the CRDs, because the datastore may be a new one.
+    /// Lists and watches until something fails. It starts with the CRD, because the datastore may be a new one.
     async fn follow(&self, listed: &mut bool) -> anyhow::Result<()> {
-        Box::pin(install_crds(&self.client)).await?;
+        Box::pin(install_crd(&self.client)).await?;
+        self.nodes.reconnected().await.map_err(anyhow::Error::msg)?;
         self.nodes.joined().await;
         let all_seen = Notify::new();
         let claims = async {
@@ -91,9 +91,12 @@ impl Controller {
     }
 
     async fn watch(&self, listed: &mut bool, all_seen: &Notify) -> anyhow::Result<()> {
-        let events = watcher(Api::all(self.client.clone()), watcher::Config::default().page_size(100));
+        let events = watcher(Api::<WasmOperator>::all(self.client.clone()), watcher::Config::default().page_size(100));
         let (mut events, mut orders) = (Box::pin(events), Orders::new(&self.placements));
         while let Some(event) = events.try_next().await.context("cannot watch WasmOperators")? {
+            if let watcher::Event::Apply(resource) = &event {
+                self.nodes.saw_version(&resource.resource_version().unwrap_or_default());
+            }
             let view = self.nodes.view().context("this node has lost its Lease")?;
             for order in orders.after(event, &view) {
                 match order {
@@ -113,18 +116,13 @@ impl Controller {
     }
 }
 
-async fn install_crds(client: &Client) -> anyhow::Result<()> {
-    let api = Api::<CustomResourceDefinition>::all(client.clone());
-    for crd in hibernal_api::crds() {
-        let name = crd.name_any();
-        let (params, patch) = (PatchParams::apply("hibernald").force(), Patch::Apply(crd));
-        let failed = || format!("cannot install the CRD {name}");
-        match tokio::time::timeout(TIMEOUT, api.patch_metadata(&name, &params, &patch)).await.with_context(failed)? {
-            Err(kube::Error::Api(status)) if status.code == 403 => {
-                tracing::warn!("{}, so it must be there already: {}", failed(), status.message);
-            }
-            other => drop(other.with_context(failed)?),
+async fn install_crd(client: &Client) -> anyhow::Result<()> {
+    const FAILED: &str = "cannot install the CRD of WasmOperators";
+    match tokio::time::timeout(TIMEOUT, install_definition(client, WasmOperator::crd())).await.context(FAILED)? {
+        Err(kube::Error::Api(status)) if status.code == 403 => {
+            tracing::warn!("{FAILED}, so it must be there already: {}", status.message);
+            Ok(())
         }
+        other => other.context(FAILED),
     }
-    Ok(())
 }

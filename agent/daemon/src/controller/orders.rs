@@ -6,14 +6,10 @@ use std::sync::Arc;
 use hibernal_api::{OperatorId, WasmOperator, WasmOperatorStatus};
 use hibernal_cluster::View;
 use hibernal_runner::Desired;
-use kube::core::DeserializeGuard;
 use kube::runtime::watcher::Event;
 use kube::{Resource, ResourceExt};
 
 use crate::placement::Placements;
-
-/// A resource that may be unreadable.
-type Watched = DeserializeGuard<WasmOperator>;
 
 /// What the runner is to do. A string is an operator's `namespace/name`.
 pub enum Order {
@@ -35,7 +31,7 @@ impl<'a> Orders<'a> {
         Self { placements, seen: HashSet::new() }
     }
 
-    pub fn after(&mut self, event: Event<Watched>, view: &View) -> Vec<Order> {
+    pub fn after(&mut self, event: Event<WasmOperator>, view: &View) -> Vec<Order> {
         match event {
             Event::Init => {
                 self.seen.clear();
@@ -54,22 +50,18 @@ impl<'a> Orders<'a> {
         }
     }
 
-    fn apply(&self, resource: Watched, view: &View) -> Vec<Order> {
+    fn apply(&self, mut resource: WasmOperator, view: &View) -> Vec<Order> {
         let (id, leaving) = (id_of(&resource), resource.meta().deletion_timestamp.is_some());
         let (key, mut orders) = (id.to_string(), Vec::new());
         if leaving || self.placements.uid_of(&key).is_some_and(|uid| uid != id.uid) {
             orders.push(self.delete(key.clone()));
         }
-        match resource.0 {
-            _ if leaving => {}
-            Err(invalid) => tracing::warn!("cannot read the WasmOperator {key}: {:?}", invalid.error),
-            Ok(mut resource) => {
-                let (version, status) =
-                    (resource.resource_version().unwrap_or_default(), resource.status.take().unwrap_or_default());
-                let desired = Arc::new(Desired::of(resource));
-                let runs = self.placements.observe(&id, version, desired.clone(), &status, view);
-                orders.push(if runs { Order::Run(id, status.into(), desired) } else { Order::Stop(key) });
-            }
+        if !leaving {
+            let (version, status) =
+                (resource.resource_version().unwrap_or_default(), resource.status.take().unwrap_or_default());
+            let desired = Arc::new(Desired::of(resource));
+            let runs = self.placements.observe(&id, version, desired.clone(), &status, view);
+            orders.push(if runs { Order::Run(id, status.into(), desired) } else { Order::Stop(key) });
         }
         orders
     }
@@ -80,7 +72,7 @@ impl<'a> Orders<'a> {
     }
 }
 
-fn id_of(resource: &Watched) -> OperatorId {
+fn id_of(resource: &WasmOperator) -> OperatorId {
     let (namespace, uid) = (resource.namespace().unwrap_or_default(), resource.uid().unwrap_or_default());
     OperatorId { namespace, name: resource.name_any(), uid }
 }
@@ -94,18 +86,18 @@ mod tests {
     use super::*;
 
     /// The operator `ns/NAME`, claimed by this node in its present term, and then changed at `pointer`.
-    fn resource(name: &str, (pointer, value): (&str, serde_json::Value)) -> Watched {
+    fn resource(name: &str, (pointer, value): (&str, serde_json::Value)) -> WasmOperator {
         let metadata = json!({"namespace": "ns", "name": name, "uid": name, "deletionTimestamp": null});
         let mut all = json!({"metadata": metadata, "spec": {"module": {}, "nodeSelector": {}}, "status": {"node": "me", "lease": "now"}});
         *all.pointer_mut(pointer).unwrap() = value;
         serde_json::from_value(all).unwrap()
     }
 
-    fn ours(name: &str) -> Watched {
+    fn ours(name: &str) -> WasmOperator {
         resource(name, ("/status/node", json!("me")))
     }
 
-    fn check(events: impl IntoIterator<Item = Event<Watched>>, expected: &str) {
+    fn check(events: impl IntoIterator<Item = Event<WasmOperator>>, expected: &str) {
         let me = Member { name: "me".into(), term: "now".into(), available: true, info: Default::default() };
         let (tenure, own, departed, as_of) = Default::default();
         let (view, placements) = (View { tenure, members: vec![me], own, departed, as_of }, Placements::default());
@@ -134,11 +126,11 @@ mod tests {
     }
 
     #[test]
-    fn a_new_list_deletes_what_it_lacks_and_leaves_an_unreadable_resource_running() {
+    fn a_new_list_deletes_what_it_lacks_and_hands_an_unreadable_resource_on() {
         let unreadable = InitApply(resource("b", ("/spec/module", json!(7))));
         check(
             [Apply(ours("a")), Apply(ours("b")), Init, unreadable, InitDone],
-            "run ns/a, run ns/b, delete ns/a, listed",
+            "run ns/a, run ns/b, run ns/b, delete ns/a, listed",
         );
     }
 }

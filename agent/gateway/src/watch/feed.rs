@@ -34,6 +34,8 @@ pub(super) enum Item {
     /// A bookmark that the guest asked for, and that can wait.
     Bookmark(Bytes),
     End,
+    /// The stream broke when the guest had part of an event.
+    Cut,
 }
 
 pub(super) struct Feed<'a> {
@@ -91,6 +93,11 @@ impl<'a> Feed<'a> {
         &self.query
     }
 
+    /// The watch cannot end properly while the guest has only part of an event.
+    pub(super) fn is_within_event(&self) -> bool {
+        matches!(&self.state, State::Open(leg) if leg.framer.is_within_event())
+    }
+
     pub(super) fn outlast_deadline(&mut self) {
         self.query.deadline = None;
     }
@@ -107,9 +114,10 @@ impl<'a> Feed<'a> {
                 State::Open(leg) => match leg.next().await {
                     Some(Piece::Frame(frame)) => self.on_frame(frame),
                     Some(Piece::Opaque(bytes)) => {
-                        self.position = Position::Unknown;
+                        self.position.advance(&Event::Unreadable);
                         Some(Item::Event(bytes))
                     }
+                    None if leg.framer.is_within_event() => Some(Item::Cut),
                     None => {
                         let was_healthy = leg.opened.elapsed() >= HEALTHY_AFTER;
                         self.on_leg_end(was_healthy)
@@ -161,6 +169,9 @@ impl<'a> Feed<'a> {
         let event = self.encoding.map_or(Event::Unreadable, |encoding| encoding.peek(&frame));
         let was_listing = self.position == Position::Listing;
         self.position.advance(&event);
+        if let Event::Added { version } | Event::Changed { version } | Event::Bookmark { version, .. } = event {
+            self.session.saw_version(version);
+        }
         match event {
             Event::Bookmark { .. } if !self.query.wants_bookmarks => return None,
             Event::Bookmark { ends_list: false, .. } if !was_listing => return Some(Item::Bookmark(frame)),
@@ -204,7 +215,13 @@ struct UpstreamWatch {
 impl UpstreamWatch {
     fn new(session: &Session, body: Download, encoding: Option<Encoding>) -> Self {
         let expiry = Box::pin(sleep(session.timing().reauthorise_every.saturating_add(GRACE)));
-        Self { body, framer: Framer::new(encoding), input: Bytes::new(), opened: Instant::now(), expiry }
+        Self {
+            body,
+            framer: Framer::new(encoding, session.buffers.clone()),
+            input: Bytes::new(),
+            opened: Instant::now(),
+            expiry,
+        }
     }
 
     /// `None` once the leg is over. The part of an event that was cut off is dropped. Cancel-safe.

@@ -72,10 +72,11 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
     let mut bookmark: Option<Box<[u8]>> = None;
     let mut is_overdue = false;
     loop {
+        let may_end = !feed.is_within_event();
         let item = tokio::select! {
             biased;
             error = reply.abandoned() => return Err(error),
-            () = &mut deadline, if !is_overdue => {
+            () = &mut deadline, if may_end && !is_overdue => {
                 if !session.holds_timeouts() {
                     break;
                 }
@@ -83,8 +84,8 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
                 feed.outlast_deadline();
                 continue;
             }
-            () = session.awake(), if is_overdue => break,
-            () = &mut woken_late => break,
+            () = session.awake(), if may_end && is_overdue => break,
+            () = &mut woken_late, if may_end => break,
             () = session.awake(), if bookmark.is_some() => None,
             item = feed.next() => Some(item),
         };
@@ -101,6 +102,7 @@ async fn hold(mut reply: Reply<'_>, session: &Session, mut feed: Box<Feed<'_>>) 
                 (frame, Work)
             }
             Some(Item::End) => break,
+            Some(Item::Cut) => return Err(io::ErrorKind::UnexpectedEof.into()),
         };
         let mut sending = pin!(reply.send(&bytes, activity));
         match timeout(session.timing().stalled_after, &mut sending).await {

@@ -5,12 +5,12 @@ use serde_json::json;
 
 use super::{
     event::{Encoding, Event},
-    frames::{Framer, MAX_FRAME_BYTES, Piece},
+    frames::{Framer, Piece},
     position::Position,
     protobuf::{self, delimited},
     query::Query,
 };
-use crate::{Activity, Timing, request::Head, status::Status};
+use crate::{Activity, Timing, buffers::GUEST_BYTES, request::Head, status::Status};
 
 const ENCODINGS: [Encoding; 2] = [Encoding::Json, Encoding::Protobuf];
 
@@ -32,7 +32,8 @@ fn encode(encoding: Encoding, kind: &str, version: &str, rng: &mut Rng) -> Vec<u
 
 /// Feeds `stream` to a framer in pieces of random sizes.
 fn cut_up(encoding: Encoding, stream: &[u8], rng: &mut Rng) -> Vec<Piece> {
-    let (mut framer, mut rest, mut pieces) = (Framer::new(Some(encoding)), Bytes::copy_from_slice(stream), Vec::new());
+    let (mut framer, mut rest, mut pieces) =
+        (Framer::new(Some(encoding), Default::default()), Bytes::copy_from_slice(stream), Vec::new());
     while !rest.is_empty() {
         let most = rng.choice([1, 5, 300, 16384]).unwrap();
         let mut input = rest.split_to(rng.usize(0..=most).min(rest.len()));
@@ -71,23 +72,24 @@ fn events_are_found_and_read_however_the_stream_is_cut() {
     }
 }
 
+/// The first byte of an input picks the encoding and the cuts.
 #[test]
-fn damaged_streams_pass_through_byte_for_byte() {
-    for seed in 0..2000 {
-        let mut rng = Rng::with_seed(seed);
-        let encoding = rng.choice(ENCODINGS).unwrap();
-        let mut stream = [encode(encoding, "ADDED", "5", &mut rng), encode(encoding, "ERROR", "6", &mut rng)].concat();
-        for _ in 0..rng.usize(1..8) {
-            let reach = rng.choice([48, stream.len()]).unwrap();
-            stream[rng.usize(..reach)] = rng.u8(..);
-        }
-        stream.truncate(rng.usize(1..=stream.len() * 2));
-        let pieces = cut_up(encoding, &stream, &mut rng);
-        assert_eq!(joined(&pieces), stream, "seed {seed}");
+fn fuzz_watch_framing() {
+    let sample = |first: u8| {
+        let (encoding, mut rng) = (ENCODINGS[usize::from(first % 2)], Rng::with_seed(first.into()));
+        let events = ["ADDED", "BOOKMARK"].map(|kind| encode(encoding, kind, "5", &mut rng)).concat();
+        [vec![first], encoding.error_frame(&Status::new(StatusCode::GONE, "gone")), events].concat()
+    };
+    hibernal_hw_tests::fuzz(&[0, 1, 2, 3].map(sample), |input| {
+        let Some((&first, stream)) = input.split_first() else { return };
+        let encoding = ENCODINGS[usize::from(first % 2)];
+        let pieces = cut_up(encoding, stream, &mut Rng::with_seed(first.into()));
+        assert!(joined(&pieces) == stream, "the guest must get the server's own bytes");
+        assert!(pieces == cut_up(encoding, stream, &mut Rng::with_seed(256)), "the cuts must not matter");
         for Piece::Frame(bytes) | Piece::Opaque(bytes) in pieces {
-            encoding.peek(&bytes);
+            Position::Unordered.advance(&encoding.peek(&bytes));
         }
-    }
+    });
 }
 
 #[test]
@@ -101,12 +103,14 @@ fn part_of_an_event_is_never_read_as_one() {
 }
 
 #[test]
-fn an_oversized_event_is_passed_on_instead_of_gathered() {
+fn an_event_that_finds_no_room_is_passed_on_in_parts_and_the_next_is_whole() {
     for encoding in ENCODINGS {
-        let stream = vec![0xff; MAX_FRAME_BYTES + 100_000];
-        let pieces = cut_up(encoding, &stream, &mut Rng::with_seed(1));
-        assert!(joined(&pieces) == stream);
-        assert!(pieces.iter().all(|it| matches!(it, Piece::Opaque(bytes) if bytes.len() <= MAX_FRAME_BYTES + 16384)));
+        let large = encoding.error_frame(&Status::new(StatusCode::GONE, "x".repeat(GUEST_BYTES + 100_000)));
+        let next = encode(encoding, "ADDED", "5", &mut Rng::with_seed(1));
+        let mut pieces = cut_up(encoding, &[&large[..], &next].concat(), &mut Rng::with_seed(1));
+        assert_eq!(pieces.pop(), Some(Piece::Frame(next.into())));
+        assert!(joined(&pieces) == large);
+        assert!(pieces.iter().all(|it| matches!(it, Piece::Opaque(bytes) if bytes.len() <= GUEST_BYTES + 16384)));
     }
 }
 

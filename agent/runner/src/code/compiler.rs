@@ -84,7 +84,8 @@ impl Compiler {
         let bytes = module.path.metadata().map_or(0, |metadata| metadata.len());
         let _turn = if bytes < LARGE_MODULE_BYTES { &self.small } else { &self.large }.acquire().await;
         if let Some(folder) = out.parent() {
-            std::fs::create_dir_all(folder).map_err(|error| failed(&format!("cannot make {folder:?}: {error}")))?;
+            let made = tokio::fs::create_dir_all(folder).await;
+            made.map_err(|error| failed(&format!("cannot make {folder:?}: {error}")))?;
         }
 
         let cap = memory_cap(self.memory);
@@ -93,7 +94,10 @@ impl Compiler {
         command.arg0("hibernald").arg("compile").arg("--module").arg(&module.path).arg("--out").arg(out);
         command.args(["--digest", &module.digest.to_string(), "--confine", &cap.to_string()]);
         command.env_clear().stdin(Stdio::null()).kill_on_drop(true);
-        let output = command.output().await.map_err(|error| failed(&format!("cannot start the compiler: {error}")))?;
+        let output = command.output().await.map_err(|error| {
+            let cause = format!("cannot start the compiler: {error}");
+            if hibernal_base::is_shortage(&error) { Failure::node_busy(cause) } else { failed(&cause) }
+        })?;
 
         let said = String::from_utf8_lossy(&output.stderr);
         let said = said.trim_start_matches("hibernald: ");

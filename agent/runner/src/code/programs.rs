@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use hibernal_api::{Failure, Reason};
-use hibernal_base::Digest;
+use hibernal_base::{Backoff, Digest};
 use hibernal_sandbox::{LoadError, Loading, PARTIAL_PREFIX, Program, Runtime};
 use hibernal_swap::{DiskClass, Store};
 use parking_lot::Mutex;
@@ -18,11 +19,26 @@ use crate::memory;
 
 /// With less of the flash budget left than this, a module's tables stay in RAM.
 const SPILL_BUDGET: u64 = 32 << 20;
+/// Between compilations of a module that keep failing, unless each takes longer.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// What is known about one module. An operator holds on to it between starts, so that a crash loop does not load
 /// the code again, nor a bad module go back to the compiler.
 #[derive(Default)]
-pub struct Claim(tokio::sync::Mutex<Option<Result<Arc<Program>, Failure>>>);
+pub struct Claim(tokio::sync::Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    outcome: Option<Result<Arc<Program>, Failure>>,
+    failed_compilation: Option<FailedCompilation>,
+}
+
+/// It stands for all operators of the module, for a time that doubles with each failure.
+struct FailedCompilation {
+    failure: Failure,
+    until: Instant,
+    backoff: Backoff,
+}
 
 pub struct Programs {
     runtime: Arc<Runtime>,
@@ -53,13 +69,13 @@ impl Programs {
     /// The module's code. `compiling` is called if that will take a while.
     pub async fn get(&self, claim: &Claim, module: &Module, compiling: impl Fn()) -> Result<Arc<Program>, Failure> {
         let mut known = claim.0.lock().await;
-        match &*known {
+        match &known.outcome {
             Some(Ok(program)) if program.is_intact() => return Ok(program.clone()),
             Some(Err(failure)) if failure.reason == Reason::InvalidModule => return Err(failure.clone()),
             _ => {}
         }
-        let outcome = self.load_or_compile(module, compiling).await;
-        known.insert(outcome).clone()
+        let outcome = self.load_or_compile(module, &mut known.failed_compilation, compiling).await;
+        known.outcome.insert(outcome).clone()
     }
 
     /// Compiles the module unless there is code for it, and loads nothing.
@@ -77,7 +93,12 @@ impl Programs {
         Some(self.shipped_code.as_ref()?.join(entry.file_name()?)).filter(|shipped| shipped.is_file())
     }
 
-    async fn load_or_compile(&self, module: &Module, compiling: impl Fn()) -> Result<Arc<Program>, Failure> {
+    async fn load_or_compile(
+        &self,
+        module: &Module,
+        failed: &mut Option<FailedCompilation>,
+        compiling: impl Fn(),
+    ) -> Result<Arc<Program>, Failure> {
         let mut loaded = self.load(module.digest).await?;
         if let Err(LoadError::NotCached { path, .. }) = &loaded
             && let Some(shipped) = self.shipped(path)
@@ -87,14 +108,25 @@ impl Programs {
             loaded = self.load(module.digest).await?;
         }
         if let Err(LoadError::NotCached { path, detail }) = &loaded {
+            if let Some(failed) = failed.as_ref().filter(|failed| Instant::now() < failed.until) {
+                return Err(failed.failure.clone());
+            }
             let why = if path.exists() { detail } else { "the cache has no code for it" };
             tracing::info!("compiling {:?}: {why}", module.path);
             compiling();
-            self.compiler.compile(module, path).await?;
+            let (began, compiled) = (Instant::now(), self.compiler.compile(module, path).await);
+            let earlier = failed.take();
+            if let Err(failure) = compiled {
+                let mut backoff = earlier.map_or_else(|| Backoff::up_to(LONGEST_PAUSE), |earlier| earlier.backoff);
+                let until = Instant::now() + backoff.pause().max(began.elapsed());
+                *failed = Some(FailedCompilation { failure: failure.clone(), until, backoff });
+                return Err(failure);
+            }
             loaded = self.load(module.digest).await?;
         }
         loaded.map(Arc::new).map_err(|error| match error {
             LoadError::NotCached { .. } => Failure::new(Reason::CompileFailed, error),
+            LoadError::Shortage(_) => Failure::node_busy(error),
             LoadError::Link(_) => Failure::new(Reason::InvalidModule, error),
         })
     }

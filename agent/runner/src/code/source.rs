@@ -88,6 +88,7 @@ fn inside(path: &Path, folders: &[PathBuf]) -> Result<PathBuf, Failure> {
 
 fn failure_of(error: &CompileError) -> Failure {
     let reason = match error {
+        CompileError::Read { source, .. } if hibernal_base::is_shortage(source) => return Failure::node_busy(error),
         CompileError::Read { .. } => Reason::ModuleUnreadable,
         CompileError::TooLarge { .. } => Reason::ModuleTooLarge,
         CompileError::NotWasm { .. } | CompileError::Invalid { .. } => Reason::InvalidModule,

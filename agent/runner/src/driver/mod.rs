@@ -29,7 +29,7 @@ use crate::running::{Residency, Running};
 use crate::signal::Flag;
 use crate::timers;
 
-/// A guest that computes for this long without once waiting is reported as spinning. It goes on running.
+/// A guest that uses this much CPU time without once waiting is reported as spinning. It goes on running.
 const SPINNING: Duration = Duration::from_secs(10);
 /// A starting guest holds its place in the start-up queue until it first waits, or for this long. One that is
 /// paged has seconds of initialising to do, and holds it for as long as the queue allows.
@@ -91,6 +91,8 @@ pub struct Driver {
     prober: Option<Box<Prober>>,
     health: watch::Sender<Health>,
     swapped: Option<Swapped>,
+    /// Held while the guest starts, or takes in a large event.
+    grant: Option<Grant>,
     /// The memory that the guest was last given room for.
     admitted: u64,
     /// Until then the store is taken to refuse the guest's pages.
@@ -114,6 +116,7 @@ impl Driver {
             prober,
             health,
             swapped: None,
+            grant: None,
             admitted: 0,
             failed_until: Time::ZERO,
             began: Some(Instant::now()),
@@ -130,8 +133,8 @@ impl Driver {
 
     async fn drive(&mut self, mut swapper: Box<Swapper>, grant: Grant) -> Result<std::convert::Infallible, Exit> {
         let signal = self.running.signal.clone();
-        let mut grant = Some(grant);
-        let mut busy_since = Instant::now();
+        self.grant = Some(grant);
+        let (mut busy_since, mut unbroken_cpu) = (Instant::now(), Duration::ZERO);
         let (mut throttle, mut debt) = (Throttle::new(busy_since), CpuDebt::default());
         while !signal.is(Flag::Stop) {
             // A node that thaws may be past its Lease and not know yet. The controller is about to stop the guest.
@@ -160,17 +163,19 @@ impl Driver {
                 turn(swapper, &self.running, Duration::ZERO)
             };
             debt.used(used);
+            unbroken_cpu += used;
             self.operator.counters.cpu_nanos.fetch_add(used.as_nanos() as u64, Relaxed);
             let rest_until = throttle.charge(used, *self.running.cpu.lock(), Instant::now());
             let blocked = match step {
                 Step::Ended(end) => return Err(Exit::Ended(end)),
                 Step::Yielded => {
-                    grant.take_if(|_| busy_since.elapsed() > START_TURN && !swapper.guest.is_paged());
-                    self.computing(busy_since.elapsed());
+                    self.grant.take_if(|_| busy_since.elapsed() > START_TURN && !swapper.guest.is_paged());
+                    self.computing(unbroken_cpu);
                     false
                 }
                 Step::Blocked(timers) => {
-                    grant = None;
+                    unbroken_cpu = Duration::ZERO;
+                    self.grant.take_if(|_| self.running.gateway.incoming_bytes() == 0);
                     self.blocked(&timers);
                     true
                 }

@@ -1,6 +1,7 @@
 //! Moves a guest's pages between its memory and its slot in the store. Both directions block.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,7 +25,7 @@ pub enum Refusal {
 }
 
 pub struct Swapper {
-    pub guest: Box<Guest>,
+    pub guest: ManuallyDrop<Box<Guest>>,
     slot: Arc<SharedSlot>,
     /// The size of the pages in the slot.
     saved_bytes: u64,
@@ -41,7 +42,7 @@ impl Backing for SharedSlot {
 
 impl Swapper {
     pub fn new(guest: Box<Guest>, slot: Slot) -> Self {
-        Self { guest, slot: Arc::new(SharedSlot(Mutex::new(slot))), saved_bytes: 0 }
+        Self { guest: ManuallyDrop::new(guest), slot: Arc::new(SharedSlot(Mutex::new(slot))), saved_bytes: 0 }
     }
 
     /// Copies the dirty pages out, and leaves the guest as it is. It may write the share `may_rewrite` of them again,
@@ -82,5 +83,14 @@ impl Swapper {
         restored.map_err(|error| {
             Failure::new(Reason::SwapLost, format!("its swapped memory could not be restored: {error}"))
         })
+    }
+}
+
+impl Drop for Swapper {
+    /// Taking a guest apart reads its code, so it is kept off the threads that other guests need.
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let guest = unsafe { ManuallyDrop::take(&mut self.guest) };
+        tokio::task::spawn_blocking(move || drop(guest));
     }
 }

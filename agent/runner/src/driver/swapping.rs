@@ -19,6 +19,9 @@ use crate::trim;
 const GROWTH: u64 = 1 << 20;
 /// With less memory than this, a guest that left in the middle of its work would only fault the same pages in again.
 const WORTH_LEAVING: u64 = 4 << 20;
+/// A guest is taken to grow by this many times the size of the events that wake it, which count up to a limit.
+const EVENT_COPIES: u64 = 8;
+const MOST_EVENT_BYTES: u64 = 2 << 20;
 /// How long a guest is not preempted after the store has failed and given no hint.
 const FAILURE_PAUSE: Duration = Duration::from_secs(10);
 
@@ -123,6 +126,7 @@ impl Driver {
         self.running.schedule().rewrote(machine.clock.now(), rewritten);
         match saved {
             Ok(swap) => {
+                self.grant = None;
                 self.running.schedule().swapped_out(swap);
                 self.running.swapped_bytes.store(swap.bytes, Relaxed);
                 self.operator.counters.swap_outs.fetch_add(1, Relaxed);
@@ -180,8 +184,9 @@ impl Driver {
         let likely = wake.and_then(|wake| swapper.guest.likely_bytes(wake));
         let advance = likely.filter(|&likely| self.machine.governor.is_modest(likely));
         let bytes = if swapper.guest.is_paged() { advance.unwrap_or(0) + GROWTH } else { bytes };
-        let priority = self.priority();
-        let _grant = tokio::select! {
+        let growth = EVENT_COPIES * self.running.gateway.incoming_bytes().min(MOST_EVENT_BYTES);
+        let (priority, bytes) = (self.priority(), bytes + growth);
+        let grant = tokio::select! {
             biased;
             grant = self.machine.governor.admit(Request { entry: Entry::Wake, priority, bytes }) => grant,
             () = self.running.signal.any(&[Flag::Stop]) => return Err(Exit::Stopped),
@@ -191,6 +196,7 @@ impl Driver {
         let restore = tokio::task::spawn_blocking(move || swapper.restore(wake, has_room).map(|()| swapper));
         let swapper = restore.await.map_err(Failure::internal)??;
 
+        self.grant = (growth >= GROWTH).then_some(grant);
         self.running.schedule().restored(self.machine.clock.now(), began.elapsed());
         self.admitted = self.running.meter.memory_bytes();
         self.running.swapped_bytes.store(0, Relaxed);

@@ -1,5 +1,6 @@
 //! Gathers everything that a spec refers to, before a guest is started.
 
+mod changes;
 mod env;
 mod fields;
 mod in_cluster;
@@ -11,6 +12,7 @@ mod volumes;
 
 use std::sync::Arc;
 
+pub use changes::Changes;
 use fields::Fields;
 use hibernal_api::Failure;
 use hibernal_base::Digest;
@@ -49,6 +51,7 @@ pub struct Prepared {
 /// The places from which a start's needs are met.
 pub struct Launcher {
     pub api: Arc<ApiServer>,
+    pub changes: Arc<Changes>,
     pub sources: Sources,
     pub programs: Programs,
     pub ingress: Arc<Ingress>,
@@ -64,6 +67,7 @@ impl Launcher {
         compiling: impl Fn(),
     ) -> Result<Prepared, Failure> {
         let spec = &desired.spec;
+        desired.invalid.as_ref().map_or(Ok(()), |cause| Err(Failure::invalid_spec(cause)))?;
         let tuning = Tuning::of(spec)?;
         let sizes = Sizes::of(spec)?;
         let scratch = mounts::scratch(spec, sizes.storage_limit)?;
@@ -99,7 +103,8 @@ impl Launcher {
         let defaults = is_adapted.then(|| in_cluster::pod_variables(&operator.id.name)).into_iter().flatten();
         let (args, env) = env::resolve(&fields, defaults, listen_variable, &mut objects).await?;
         let certificate = ports.as_ref().map(|ports| ports.certificate());
-        let mut mounts = Mounts { api: self.api.clone(), fields, certificate, is_adapted, tokens: Default::default() };
+        let (api, changes) = (self.api.clone(), self.changes.clone());
+        let mut mounts = Mounts { api, changes, fields, certificate, is_adapted, tokens: Default::default() };
         Ok(Prepared {
             desired: desired.clone(),
             tuning,

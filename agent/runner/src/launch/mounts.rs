@@ -6,19 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::StreamExt;
 use hibernal_api::{Failure, Volume, VolumeMount, WasmOperatorSpec};
 use hibernal_ingress::CertificateFiles;
 use hibernal_sandbox::{FileError, FileTree, Files, Scratch};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use kube::Api;
-use kube::api::{ApiResource, DynamicObject};
-use kube::runtime::{WatchStreamExt, watcher};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
+use super::changes::Changes;
 use super::fields::Fields;
 use super::in_cluster;
-use super::objects::{Kind, Objects};
+use super::objects::Objects;
 use super::tokens::Tokens;
 use super::volumes::{Source, sources};
 use crate::api_server::ApiServer;
@@ -77,6 +74,7 @@ pub fn scratch(spec: &WasmOperatorSpec, quota: u64) -> Result<Scratch, Failure> 
 /// All that a guest's read-only files are made from.
 pub struct Mounts {
     pub api: Arc<ApiServer>,
+    pub changes: Arc<Changes>,
     pub fields: Fields,
     pub certificate: Option<CertificateFiles>,
     /// The program expects all that a Pod has.
@@ -161,26 +159,21 @@ impl Mounts {
 
     /// Keeps `files` up to date. If something that they are made from goes missing, they stay as they were.
     pub async fn follow(mut self: Box<Self>, files: Files) {
-        let (client, operator, first) =
-            (self.api.client.clone(), self.fields.operator.clone(), self.fields.desired.clone());
+        let (api, operator, first) = (self.api.clone(), self.fields.operator.clone(), self.fields.desired.clone());
         let all = mounted(&first.spec).into_iter().flatten().filter_map(|(_, volume)| sources(volume).ok()).flatten();
-        let watches = all.filter_map(|source| {
-            let Source::Object(object, _) = source else { return None };
-            let resource = match object.kind {
-                Kind::ConfigMap => ApiResource::erase::<ConfigMap>(&()),
-                Kind::Secret => ApiResource::erase::<Secret>(&()),
-            };
-            let api = Api::<DynamicObject>::namespaced_with(client.clone(), &operator.id.namespace, &resource);
-            let config = watcher::Config::default().fields(&format!("metadata.name={}", object.name));
-            let changes = watcher::watcher(api, config).default_backoff().touched_objects();
-            Some(changes.filter_map(|change| async { change.ok().map(drop) }).boxed())
-        });
-        let mut changes = futures::stream::select_all(watches).ready_chunks(MAX_MOUNTS);
+        let changed = Arc::new(Notify::new());
+        for source in all {
+            if let Source::Object(object, _) = source {
+                self.changes.subscribe(&operator.id.namespace, object, &changed);
+                // It may have changed since it was read.
+                changed.notify_one();
+            }
+        }
         let (mut desired, mut retry_at) = (operator.desired.subscribe(), None);
         loop {
             let due = retry_at.or(self.tokens.stale_at());
             tokio::select! {
-                Some(_) = changes.next() => {}
+                () = changed.notified() => {}
                 Ok(()) = desired.changed() => match desired.borrow().clone().filter(|new| new.continues(&first)) {
                     Some(new) => self.fields.desired = new,
                     None => continue,
@@ -188,7 +181,8 @@ impl Mounts {
                 () = async { if let Some(files) = &mut self.certificate { files.changed().await } else { pending().await } } => {}
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
             }
-            match Box::pin(self.tree(&mut Objects::new(client.clone(), &operator.id.namespace))).await {
+            let _turn = api.lookups.acquire().await;
+            match Box::pin(self.tree(&mut Objects::new(api.client.clone(), &operator.id.namespace))).await {
                 Ok(tree) => {
                     files.replace(tree);
                     retry_at = None;

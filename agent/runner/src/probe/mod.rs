@@ -3,9 +3,11 @@
 mod check;
 mod verdict;
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 pub use check::Check;
+use futures::FutureExt;
 use hibernal_api::{Failure, Reason};
 use hibernal_net::Entrance;
 use hibernal_scheduler::{Plan, Time};
@@ -50,7 +52,8 @@ impl Prober {
             let (tell, pending) = oneshot::channel();
             let (check, entrance, signal) = (self.check.clone(), self.entrance.clone(), signal.clone());
             self.runtime.spawn(async move {
-                let _ = tell.send(check.run(&entrance).await);
+                let outcome = AssertUnwindSafe(check.run(&entrance)).catch_unwind().await;
+                let _ = tell.send(outcome.unwrap_or_else(|_| Err("could not be made".into())));
                 signal.nudge();
             });
             self.pending = Some(pending);

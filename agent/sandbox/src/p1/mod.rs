@@ -5,6 +5,8 @@
 mod abi;
 mod descriptors;
 mod fs;
+#[cfg(test)]
+mod fuzz;
 mod io;
 mod poll;
 mod process;
@@ -56,16 +58,28 @@ pub(crate) fn is_adapted(module: &Module) -> bool {
 }
 
 pub(crate) async fn run(linked: InstancePre<StoreData>, launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
+    struct Unmapping(Arc<Shared>);
+    impl Drop for Unmapping {
+        fn drop(&mut self) {
+            *self.0.exported.lock() = 0..0;
+        }
+    }
+
     let descriptors = Descriptors::new(launch.files.root());
     let state = State { memory: None, descriptors, timer_heap: None, timer_report: TimerReport::default() };
     let mut store = context::store(linked.module().engine(), launch, shared, state);
+    // Dropped before the store, so that the addresses of its memory are never known for longer than it has them.
+    let _unmapping = Unmapping(store.data().shared.clone());
     // Boxed, so that a guest does not carry the state of its start for life.
     let instance = Box::pin(linked.instantiate_async(&mut store)).await?;
-    if store.data().shared.pager.is_some()
-        && let Some(memory) = instance.get_memory(&mut store, "memory")
-    {
-        let start = memory.data_ptr(&store) as usize;
-        mapping::forgo_read_ahead(&(start..start + memory.data_size(&store)));
+    if let Some(memory) = instance.get_memory(&mut store, "memory") {
+        let (start, shared) = (memory.data_ptr(&store) as usize, &store.data().shared);
+        let memory = start..start + memory.data_size(&store);
+        if let Some(pager) = &shared.pager {
+            mapping::forgo_read_ahead(&memory);
+            pager.locate_data(&memory)?;
+        }
+        *shared.exported.lock() = memory;
     }
     instance.get_typed_func::<(), ()>(&mut store, "_start")?.call_async(&mut store, ()).await?;
     Ok(0)

@@ -1,6 +1,5 @@
 //! Measures Hibernal's memory and latency beside the same operators as native processes, on one API server.
 
-mod cgroup;
 mod hosted;
 mod idle_hour;
 mod lab;
@@ -12,7 +11,6 @@ mod report;
 mod results;
 mod scenarios;
 mod search;
-mod units;
 mod usage;
 
 use std::process::ExitCode;
@@ -20,6 +18,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use clap::Parser;
+use hibernal_hw_tests::{cgroup, units};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::lab::Lab;

@@ -19,6 +19,7 @@
 //! | `count PORT` | Serves, with axum, `/healthz`, `/count`, and at `/metrics` how often that was called |
 //! | `churn MIB MIB` | Holds so much random memory, and changes so much of it every two seconds, for ever |
 //! | `sockets COUNT` | Gives how many connections to the gateway it could hold, of that many |
+//! | `unread COUNT PATH` | Sends so many GETs to its gateway, and reads only 40 KB of each answer |
 //! | `keep STEP` | Keeps that step's text in memory, and gives only its length |
 //! | `await PATH` | Sleeps until the file exists |
 //! | `spin`, `hog`, `flood` | Uses CPU, memory or the log without end |
@@ -80,6 +81,14 @@ fn perform(step: &str) -> Outcome {
             let address = gateway()?;
             let held: Vec<_> = (0..rest.parse::<u32>()?).map_while(|_| TcpStream::connect(address).ok()).collect();
             held.len().to_string()
+        }
+        "unread" => {
+            let mut streams = Vec::new();
+            for _ in 0..first.parse::<u32>()? {
+                write!(streams.push_mut(TcpStream::connect(gateway()?)?), "GET {second} HTTP/1.1\r\nHost: a\r\n\r\n")?;
+            }
+            streams.iter_mut().try_for_each(|stream| stream.read_exact(&mut [0; 40_000]))?;
+            streams.leak().len().to_string()
         }
         "keep" => black_box(perform(rest)?.leak()).len().to_string(),
         "await" => {

@@ -1,4 +1,4 @@
-//! Memory cgroups, version 1 or 2, that the benchmark makes and removes.
+//! Memory cgroups, version 1 or 2, that the benchmark and the soak test make and remove.
 
 use std::ffi::OsString;
 use std::fs;
@@ -78,6 +78,7 @@ impl Cgroup {
         self.write(self.names.limit, &bytes.to_string())
     }
 
+    /// Lets it swap.
     pub fn allow_swap(&self) -> Result<()> {
         self.write(self.names.swap.0, self.names.swap.2)
     }
@@ -119,7 +120,7 @@ impl Drop for Cgroup {
             }
             std::thread::sleep(Duration::from_millis(100));
         }
-        eprintln!("bench: {} is still in use; remove it with rmdir", self.folder.display());
+        eprintln!("{} is still in use; remove it with rmdir", self.folder.display());
     }
 }
 
