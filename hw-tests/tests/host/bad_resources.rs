@@ -38,8 +38,14 @@ async fn a_value_nested_200_deep_fails_alone_and_recovers_when_corrected() -> Re
     let url = lab.host.add_module("probe.wasm", &probe_module()?).await?;
     let memory = |value| json!({"resources": {"limits": {"memory": value}}});
     let deep = Operator::new(NAMESPACE, "deep", &url).with(memory("DEEP"));
-    lab.change_schema(remove_bounds).await?;
-    eventually("the older CRD to be served", async || create_raw(&lab, &deep).await).await?;
+    // The daemon puts its bounds back whenever it has to list again.
+    lab.host.freeze()?;
+    eventually("the older CRD to be served", async || {
+        lab.change_schema(remove_bounds).await?;
+        create_raw(&lab, &deep).await
+    })
+    .await?;
+    lab.host.thaw()?;
     lab.ring("ring", &[Guest::Rust(0)], json!({})).await?;
     lab.host.logged("lab/deep: InvalidSpec: spec.resources.limits.memory").await?;
     lab.restart_host().await?;
@@ -121,7 +127,12 @@ async fn any_resource_that_the_schema_allows_runs_or_says_why_while_a_ring_carri
     let (mut ring, neighbours) = lab.ring("ring", &[Guest::Rust(0); 2], fixed(millis(100))).await?;
     let url = lab.host.add_module("probe.wasm", &probe_module()?).await?;
     let mut accepted = Vec::new();
-    for seeds in [0..150, 150..250] {
+    for (seeds, is_older_crd) in [(0..150, false), (150..250, true)] {
+        if is_older_crd {
+            // Or it might put its bounds back.
+            lab.host.freeze()?;
+            lab.change_schema(remove_bounds).await?;
+        }
         let crd = lab.cluster.get(&operator_crd()).await?;
         let fields = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"];
         let fields: Vec<_> = fields.as_object().into_iter().flatten().collect();
@@ -135,8 +146,8 @@ async fn any_resource_that_the_schema_allows_runs_or_says_why_while_a_ring_carri
             let operator = Operator::new(NAMESPACE, &format!("seed-{seed}"), &url).with(spec);
             accepted.extend(create_raw(&lab, &operator).await.is_ok().then_some(operator));
         }
+        lab.host.thaw()?;
         ring.send().await?;
-        lab.change_schema(remove_bounds).await?;
     }
     ensure!(accepted.len() > 200, "only {} resources were accepted", accepted.len());
 
