@@ -6,10 +6,10 @@ pub fn fuzz(samples: &[Vec<u8>], check: fn(&[u8])) {
     libfuzzer::run(samples, check);
 
     samples.iter().for_each(|sample| check(sample));
-    for seed in 0..500 {
+    for seed in 0..2000 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut input = samples[rng.usize(..samples.len())].clone();
-        for _ in 0..rng.usize(1..6) {
+        for _ in 0..rng.usize(1..8) {
             let at = rng.usize(..input.len());
             input[at] = rng.u8(..);
         }
