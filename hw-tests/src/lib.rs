@@ -35,6 +35,8 @@ mod process;
 pub mod reference;
 mod relay;
 mod ring;
+#[cfg(test)]
+mod structure;
 pub mod units;
 mod wait;
 

@@ -7,10 +7,10 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 };
 use serde_json::Value;
 
+use crate::units::MAX_AMOUNT_CHARS;
+
 /// In a list or a map.
 const MAX_ENTRIES: usize = 4096;
-/// Of a quantity, which may be text or a number.
-const MAX_AMOUNT_CHARS: i64 = 64;
 const MAX_LEVELS: usize = 16;
 
 /// Arguments and values carry users' data. Other text is a name or a path.
@@ -27,7 +27,8 @@ pub(crate) fn impose(field: &str, schema: &mut JSONSchemaProps) {
         schema.max_properties.get_or_insert(MAX_ENTRIES as i64);
         impose(field, values);
     } else if schema.type_.is_none() && schema.x_kubernetes_preserve_unknown_fields == Some(true) {
-        (schema.max_length, schema.max_items, schema.max_properties) = (Some(MAX_AMOUNT_CHARS), Some(0), Some(0));
+        (schema.max_length, schema.max_items, schema.max_properties) =
+            (Some(MAX_AMOUNT_CHARS as i64), Some(0), Some(0));
     } else if schema.type_.as_deref().is_none_or(|kind| kind == "string") && schema.enum_.is_none() {
         schema.max_length.get_or_insert(max_chars(field) as i64);
     }

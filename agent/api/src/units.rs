@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 /// The longest duration that a resource may state: ten years.
 const MAX_SPAN: Duration = Duration::from_secs(10 * 365 * 86_400);
 
+/// The longest text of a quantity.
+pub(crate) const MAX_AMOUNT_CHARS: usize = 64;
+
 /// A value that could not be read.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum UnitError {
@@ -61,7 +64,7 @@ impl Amount {
             .find_map(|(suffix, scale)| Some((text.strip_suffix(suffix)?, *scale)))
             .unwrap_or((&text, 1.0));
         match number.parse::<f64>().map(|number| number * scale) {
-            Ok(value) if value.is_finite() && value >= 0.0 => Ok(value),
+            Ok(value) if value.is_finite() && value >= 0.0 && text.len() <= MAX_AMOUNT_CHARS => Ok(value),
             _ => Err(UnitError::Amount(text)),
         }
     }
@@ -122,7 +125,7 @@ mod tests {
 
     #[test]
     fn bad_quantities_are_named() {
-        for text in ["", "Mi", "64MB", "64 Mi", "-1", "0", "inf", "NaN", "1e999"] {
+        for text in ["", "Mi", "64MB", "64 Mi", "-1", "0", "inf", "NaN", "1e999", &"1".repeat(MAX_AMOUNT_CHARS + 1)] {
             assert_eq!(Amount::from(text).value(), Err(UnitError::Amount(text.into())));
         }
     }

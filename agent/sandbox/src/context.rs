@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use hibernal_net::Network;
-use wasmtime::unix::StoreExt;
 use wasmtime::{Engine, Store, UpdateDeadline};
 
+use crate::Files;
 use crate::epoch::SLICE;
 use crate::limits::Limiter;
 use crate::wait::Shared;
-use crate::{Files, fault};
 
 /// Receives what a guest writes to standard output and standard error. It must not block.
 pub type Output = Arc<dyn Fn(&[u8]) + Send + Sync>;
@@ -47,10 +46,6 @@ pub(crate) fn store<Abi: Send>(
 ) -> Store<StoreData<Abi>> {
     let limiter = Limiter::new(launch.memory_limit);
     let mut store = Store::new(engine, StoreData { launch, shared, abi, limiter });
-    // SAFETY: wasmtime passes on what the kernel gave its handler.
-    let handler = |signal, info, _| signal == libc::SIGSEGV && unsafe { fault::serve(signal, info) };
-    // SAFETY: the handler claims only faults that it has handled. The pager says why it may do what it does.
-    unsafe { store.set_signal_handler(handler) };
     store.limiter(|host| &mut host.limiter);
     store.set_epoch_deadline(1);
     store.epoch_deadline_callback(|store| {

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use wasmtime::{Config, Engine};
 
 use crate::creator::Creator;
+use crate::fault;
+use crate::wait::Shared;
 
 /// The deepest that a guest's own calls may go, and the whole fiber that also carries host calls.
 const WASM_STACK_BYTES: usize = 1 << 20;
@@ -58,7 +60,6 @@ pub(crate) enum Kind {
 }
 
 pub(crate) fn engine(kind: Kind, target: Target) -> wasmtime::Result<Engine> {
-    crate::fault::install_handler();
     let libc = if cfg!(target_env = "musl") { "musl" } else { "gnu" };
     let mut config = Config::new();
     config
@@ -87,7 +88,7 @@ pub(crate) fn engine(kind: Kind, target: Target) -> wasmtime::Result<Engine> {
             .with_host_memory(Arc::new(Creator))
             .with_custom_code_memory(Some(Arc::new(Creator))),
     };
-    Engine::new(&config)
+    fault::install_handler(Shared::serve_fault, || Engine::new(&config))
 }
 
 /// Names the wasmtime version, settings and target. Compiled code loads only under the id that made it.

@@ -1,9 +1,7 @@
 //! One running guest: stepping it, and taking its pages away and back.
 
 use std::io;
-use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -12,11 +10,11 @@ use wasmtime::{Trap, WasmBacktrace};
 use wasmtime_wasi::I32Exit;
 
 use crate::limits::OverLimit;
-use crate::linked::Linked;
 use crate::mapping::{blank, discard, set_accessible};
 use crate::pager::{Backing, Pager, fill};
+use crate::run::Run;
 use crate::wait::Shared;
-use crate::{Launch, Program, Timers, Wake, p1, p2};
+use crate::{Launch, Program, Timers, Wake};
 
 /// Room below a blocked call's deepest frame for the few shallow frames that suspend the fiber.
 const STACK_MARGIN: usize = if cfg!(debug_assertions) { 16 << 10 } else { 2 << 10 };
@@ -92,8 +90,6 @@ impl Meter {
     }
 }
 
-type Run = Pin<Box<dyn Future<Output = wasmtime::Result<i32>> + Send>>;
-
 /// An instance of a [`Program`]. It runs only inside [`Guest::step`].
 pub struct Guest {
     /// Owns the store, and with it the memories and the fiber. `None` once the guest is over.
@@ -112,12 +108,7 @@ impl Guest {
     pub fn new(program: Arc<Program>, launch: Launch) -> Self {
         let shared = Shared::new(Arc::downgrade(&program.image), program.is_paged);
         program.add_resident(None);
-        let run = shared.enter(|| -> Run {
-            match program.linked().clone() {
-                Linked::Module(linked) => Box::pin(p1::run(linked, launch, shared.clone())),
-                Linked::Component(linked) => Box::pin(p2::run(linked, launch, shared.clone())),
-            }
-        });
+        let run = shared.enter(|| Run::prepare(program.linked().clone(), launch, shared.clone()));
         Self { run, shared, starting: true, program, resident: true, abandoned: false }
     }
 
@@ -139,11 +130,11 @@ impl Guest {
         }
         program.image.recheck(&program.runtime.pagemap);
         *shared.blocked.lock() = None;
-        let poll = || shared.enter(|| run.as_mut().poll(&mut Context::from_waker(waker)).map(End::of));
+        let poll = || shared.enter(|| run.poll(&mut Context::from_waker(waker)).map(End::of));
         let polled = program.runtime.epochs.during(poll);
         self.abandoned = polled.is_none();
-        self.run.take_if(|_| matches!(polled, Some(Poll::Ready(_))));
-        match (polled.filter(|_| program.image.damage.get().is_none()), shared.lost()) {
+        let is_over = matches!(polled, Some(Poll::Ready(_)));
+        let step = match (polled.filter(|_| program.image.damage.get().is_none()), shared.lost()) {
             (None, _) => damage(),
             (_, Some(cause)) => Step::Ended(End::MemoryLost(cause.into())),
             (Some(Poll::Ready(end)), _) => Step::Ended(end),
@@ -151,7 +142,28 @@ impl Guest {
                 Some(blocked) => Step::Blocked(blocked.timers.clone()),
                 None => Step::Yielded,
             },
+        };
+        if is_over {
+            self.free();
         }
+        step
+    }
+
+    /// Frees the store, and with it the memories and all that the guest was given. It may wait for the disk.
+    fn free(&mut self) {
+        let memories = self.memories();
+        let Some(mut run) = self.run.take() else { return };
+        let stack = self.shared.stack.lock().upgrade();
+        *self.shared.exported.lock() = 0..0;
+        // Otherwise the pending host call fails and the fiber unwinds, which reads no guest memory.
+        if !self.program.is_intact() {
+            run.forget_call();
+            // Freeing reads the tables, and stops short if they are damaged. So what is large goes first.
+            let unused = stack.as_ref().filter(|_| !self.abandoned).map(|stack| stack.range());
+            // SAFETY: the guest never runs again, and all of these are still mapped.
+            memories.iter().chain(&unused).for_each(|range| unsafe { blank(range) });
+        }
+        self.shared.enter(|| drop(run));
     }
 
     /// The linear memories, in address order. They stay mapped and do not change until the next step.
@@ -256,18 +268,7 @@ impl Drop for Guest {
         if !self.resident {
             self.program.add_resident(None);
         }
-        let memories = self.memories();
-        match self.run.take().map(ManuallyDrop::new) {
-            // The pending host call fails and the fiber unwinds, which reads no guest memory but runs some of the code.
-            Some(run) if self.program.is_intact() => drop(self.shared.enter(|| drop(ManuallyDrop::into_inner(run)))),
-            // So with damaged code, wasmtime's bookkeeping is leaked. What is large is freed.
-            Some(_) => {
-                let stack = self.shared.stack.lock().upgrade().filter(|_| !self.abandoned).map(|stack| stack.range());
-                // SAFETY: the guest never runs again, and these are never unmapped.
-                memories.iter().chain(&stack).for_each(|range| unsafe { blank(range) });
-            }
-            None => {}
-        }
+        self.free();
         self.shared.pager.iter().for_each(Pager::detach);
         self.program.remove_resident(false);
     }

@@ -25,6 +25,7 @@ mod p2;
 mod pagemap;
 mod pager;
 mod program;
+mod run;
 mod tables;
 mod wait;
 mod working_set;

@@ -87,25 +87,26 @@ impl Code {
         self.source.addresses.clone()
     }
 
-    /// Frees the code. If `image` is damaged, wasmtime's part is leaked but for the file.
+    /// Frees the code. If its tables are damaged, wasmtime's part is leaked but for the file.
     pub(crate) fn free(self, image: &Image) {
-        if let Some(Err(error)) = image.tables.as_ref().map(|tables| tables.lock().reach(None)) {
-            image.damaged(&error);
-        }
-        if image.damage.get().is_none() {
+        if image.tables.as_ref().is_some_and(|tables| tables.lock().reach(None).is_err()) {
+            // SAFETY: no guest is left that could run, and wasmtime never gets to unmap or close these itself.
+            unsafe {
+                mapping::blank(&self.source.addresses);
+                self.source.descriptor.inspect(|&descriptor| rustix::io::close(descriptor));
+            }
+            std::mem::forget(self);
+        } else if image.damage.get().is_some() {
+            // SAFETY: as above. A call that was leaked may keep wasmtime's claim to these addresses, so they stay taken.
+            unsafe { mapping::blank(&self.source.addresses) };
+            std::mem::forget(self.source);
+        } else {
             drop(self);
             #[cfg(debug_assertions)]
             if image.tables.as_ref().is_some_and(|tables| tables.lock().is_used()) {
                 let _essential = hibernal_base::Essential("the arena");
                 panic!("something that outlives a module is among its tables");
             }
-            return;
         }
-        // SAFETY: no guest is left that could run, and wasmtime never gets to unmap or close these itself.
-        unsafe {
-            mapping::blank(&self.source.addresses);
-            self.source.descriptor.inspect(|&descriptor| rustix::io::close(descriptor));
-        }
-        std::mem::forget(self);
     }
 }

@@ -86,8 +86,14 @@ impl Shared {
         })
     }
 
-    /// Opens the page behind a guard that a fault was for.
-    pub(crate) fn handle_fault(&self, signal: libc::c_int, address: usize) -> Fault {
+    /// Opens the page that a fault was for, if one of the current guest's guards has it.
+    pub(crate) fn serve_fault(signal: libc::c_int, address: usize) -> Fault {
+        let mut fault = Fault::Foreign;
+        Self::with_current(|shared| fault = shared.handle_fault(signal, address));
+        fault
+    }
+
+    fn handle_fault(&self, signal: libc::c_int, address: usize) -> Fault {
         let Some(image) = self.image.upgrade() else { return Fault::Foreign };
         let is_in_memory = || self.memories().iter().any(|memory| memory.contains(&address));
         match signal {

@@ -437,6 +437,8 @@ fn code_data_or_tables_that_rot_under_a_sleeping_guest_end_it_and_no_other() {
         assert!(matches!(step, Step::Ended(End::CodeDamaged(_))), "{part}, {wake:?}: {step:?}");
         assert!(!lab.printed().windows(12).any(|it| it == b"ever touched"), "{part}: damaged data got out");
         drop(guest);
+        assert_eq!(Arc::strong_count(&lab.output), 1, "{part}, {wake:?}: its store was leaked");
         assert!(matches!(settle(&mut Lab::new().start(PRINTER)), Step::Blocked(_)));
+        assert!(matches!(end_of("(drop (i32.load (i32.const -4)))"), End::Trapped { .. }));
     }
 }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use descriptors::Descriptors;
 use timer_heap::TimerHeap;
 use timer_report::TimerReport;
-use wasmtime::{Engine, ExternType, InstancePre, Linker, Memory, Module, bail};
+use wasmtime::{Engine, ExternType, InstancePre, Linker, Memory, Module, Store, bail};
 
 use crate::wait::Shared;
 use crate::{Launch, context, mapping};
@@ -57,19 +57,13 @@ pub(crate) fn is_adapted(module: &Module) -> bool {
     module.imports().any(|import| (import.module(), import.name()) == (HIBERNAL, "report_timers"))
 }
 
-pub(crate) async fn run(linked: InstancePre<StoreData>, launch: Launch, shared: Arc<Shared>) -> wasmtime::Result<i32> {
-    struct Unmapping(Arc<Shared>);
-    impl Drop for Unmapping {
-        fn drop(&mut self) {
-            *self.0.exported.lock() = 0..0;
-        }
-    }
-
+pub(crate) fn store(engine: &Engine, launch: Launch, shared: Arc<Shared>) -> Store<StoreData> {
     let descriptors = Descriptors::new(launch.files.root());
     let state = State { memory: None, descriptors, timer_heap: None, timer_report: TimerReport::default() };
-    let mut store = context::store(linked.module().engine(), launch, shared, state);
-    // Dropped before the store, so that the addresses of its memory are never known for longer than it has them.
-    let _unmapping = Unmapping(store.data().shared.clone());
+    context::store(engine, launch, shared, state)
+}
+
+pub(crate) async fn run(linked: &InstancePre<StoreData>, mut store: &mut Store<StoreData>) -> wasmtime::Result<i32> {
     // Boxed, so that a guest does not carry the state of its start for life.
     let instance = Box::pin(linked.instantiate_async(&mut store)).await?;
     if let Some(memory) = instance.get_memory(&mut store, "memory") {

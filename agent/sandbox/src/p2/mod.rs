@@ -13,8 +13,8 @@ mod tcp_streams;
 
 use std::sync::Arc;
 
-use wasmtime::Engine;
 use wasmtime::component::{HasSelf, Linker, Resource, ResourceTable};
+use wasmtime::{Engine, Store};
 use wasmtime_wasi::p2::bindings::{CommandPre, cli, clocks, filesystem, sockets};
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
 
@@ -62,11 +62,7 @@ pub(crate) fn linker(engine: &Engine) -> wasmtime::Result<Linker<StoreData>> {
     Ok(linker)
 }
 
-pub(crate) async fn run(
-    linked: CommandPre<StoreData>,
-    mut launch: Launch,
-    shared: Arc<Shared>,
-) -> wasmtime::Result<i32> {
+pub(crate) fn store(engine: &Engine, mut launch: Launch, shared: Arc<Shared>) -> Store<StoreData> {
     let wasi = WasiCtx::builder()
         .args(&std::mem::take(&mut launch.args))
         .envs(&std::mem::take(&mut launch.env))
@@ -78,8 +74,12 @@ pub(crate) async fn run(
         .build();
     let mut table = ResourceTable::new();
     table.set_max_capacity(MAX_HANDLES);
-    let mut store = context::store(linked.engine(), launch, shared, State { wasi, table });
+    let mut store = context::store(engine, launch, shared, State { wasi, table });
     store.set_hostcall_fuel(MAX_CALL_BYTES);
+    store
+}
+
+pub(crate) async fn run(linked: &CommandPre<StoreData>, mut store: &mut Store<StoreData>) -> wasmtime::Result<i32> {
     // Boxed, so that a guest does not carry the state of its start for life.
     let command = Box::pin(linked.instantiate_async(&mut store)).await?;
     Ok(i32::from(command.wasi_cli_run().call_run(&mut store).await?.is_err()))
