@@ -125,6 +125,14 @@ impl ControlPlane {
         output(command).await.map(drop)
     }
 
+    /// Starts kube-controller-manager, which runs until the process is dropped. No Pod ever runs.
+    pub async fn start_controllers(&self) -> Result<Process> {
+        let mut command = Command::new(tool("kube-controller-manager").await?);
+        command.arg("--kubeconfig").arg(&self.kubeconfig).args(["--secure-port=0", "--leader-elect=false"]);
+        command.arg("--controllers=garbagecollector,clusterrole-aggregation,deployment,replicaset,job");
+        Process::spawn(command, &self.dir.path().join("controllers.log"))
+    }
+
     /// The API server's process, for signals. Absent while it is stopped.
     pub fn process(&self) -> Option<&Process> {
         self.server.as_ref()

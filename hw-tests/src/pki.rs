@@ -5,7 +5,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair, SigningKey,
+};
 
 /// A certificate and its private key.
 pub struct Identity {
@@ -47,6 +49,25 @@ impl Authority {
         }
         params.extended_key_usages = vec![ClientAuth];
         self.issue(&params)
+    }
+
+    /// [`client`](Self::client), as X.509 v1: with no version and no extensions.
+    pub fn old_client(&self, user: &str) -> Result<Identity> {
+        let key = KeyPair::generate()?;
+        let parts = |der: &[u8]| yasna::parse_der(der, |reader| reader.collect_sequence_of(|part| part.read_der()));
+        let certificate = parts(named(user, &[])?.signed_by(&key, &self.0)?.der())?;
+        let fields = parts(&certificate[0])?;
+        let signed = yasna::construct_der(|out| {
+            out.write_sequence(|out| fields[1..7].iter().for_each(|it| out.next().write_der(it)))
+        });
+        let signature = self.0.key().sign(&signed)?;
+        let der = yasna::construct_der(|out| {
+            out.write_sequence(|out| {
+                [&signed, &certificate[1]].iter().for_each(|part| out.next().write_der(part));
+                out.next().write_bitvec_bytes(&signature, 8 * signature.len());
+            })
+        });
+        Ok(Identity { certificate: pem::encode(&pem::Pem::new("CERTIFICATE", der)), key: key.serialize_pem() })
     }
 
     /// Issues a server certificate for host names and IP addresses.

@@ -2,6 +2,7 @@
 
 mod fields;
 mod precompile;
+mod selection;
 
 use std::fs::{self, File};
 use std::io::BufWriter;
@@ -45,7 +46,7 @@ pub struct Create {
     #[arg(long)]
     pub name: String,
     /// An integer, higher than the last bundle's of this name
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=limits::VERSION))]
+    #[arg(long, value_name = "N", value_parser = parse_version)]
     pub version: u64,
     /// A module to include; repeat it for more. Manifests name a module by its digest
     #[arg(long, value_name = "FILE.wasm")]
@@ -62,6 +63,16 @@ pub struct Create {
     /// Kubernetes manifests, in YAML or JSON. A file named *.wasm counts as a --module
     #[arg(value_name = "MANIFEST.yaml")]
     pub files: Vec<PathBuf>,
+    /// For the objects that state none.
+    #[arg(skip)]
+    pub default_namespace: Option<String>,
+}
+
+/// Reads a bundle's version.
+pub fn parse_version(text: &str) -> Result<u64, String> {
+    let advice = if text.contains('.') { "; for 1.2.3 you could write 1002003" } else { "" };
+    let version = text.parse().ok().filter(|version| *version <= limits::VERSION);
+    version.ok_or_else(|| format!("a bundle's version is one whole number, from 0 to {}{advice}", limits::VERSION))
 }
 
 #[derive(clap::Args)]
@@ -74,10 +85,10 @@ struct Verify {
     bundle: PathBuf,
 }
 
-/// Runs a subcommand.
-pub fn run(args: Args) -> Result<()> {
+/// Runs a subcommand. `default_namespace` is that of `-n`.
+pub fn run(args: Args, default_namespace: Option<String>) -> Result<()> {
     match args.command {
-        Command::Create(args) => terminal::print(&summary(&create(args)?)),
+        Command::Create(args) => terminal::print(&summary(&create(Create { default_namespace, ..args })?)),
         Command::Verify(args) => {
             let trust = Trust::read(&args.trust)?;
             let contents = hibernal_bundle::verify(open(&args.bundle)?, &trust);
@@ -113,7 +124,7 @@ pub fn create(args: Create) -> Result<Contents> {
             modules.push((digest, path));
         }
     }
-    let manifests = read_manifests(&files, &modules, !args.skip_field_check)?;
+    let manifests = read_manifests(&files, &modules, args.default_namespace.as_deref(), !args.skip_field_check)?;
     ensure!(!(manifests.is_empty() && modules.is_empty()), "the bundle would be empty; give manifests and --module");
     builder.manifests(manifests.iter().cloned());
 
@@ -136,25 +147,45 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
 }
 
 /// The objects of all `files`, checked against each other and against the bundle's modules.
-pub fn read_manifests(files: &[&PathBuf], modules: &[(Digest, &Path)], checks_fields: bool) -> Result<Vec<Manifest>> {
-    let mut all: Vec<(&Path, Manifest)> = Vec::new();
+pub fn read_manifests(
+    files: &[&PathBuf],
+    modules: &[(Digest, &Path)],
+    namespace: Option<&str>,
+    checks_fields: bool,
+) -> Result<Vec<Manifest>> {
+    let (mut sources, mut read) = (Vec::new(), Vec::new());
     for file in files {
         let manifests = parse_manifests(file)?;
         if manifests.is_empty() {
             terminal::note(&format!("warning: {} holds no objects", file.display()));
         }
-        for manifest in manifests {
-            if let Some((first, _)) = all.iter().find(|(_, earlier)| earlier.key() == manifest.key()) {
-                anyhow::bail!("{}: {manifest} is already defined in {}; keep one", file.display(), first.display());
-            }
-            ensure!(
-                all.len() < limits::OBJECTS,
-                "{}: a bundle holds at most {} objects",
-                file.display(),
-                limits::OBJECTS
-            );
-            all.push((file, with_bundled_module(manifest, modules)));
+        sources.extend(manifests.iter().map(|_| file.as_path()));
+        read.extend(manifests);
+        ensure!(
+            read.len() <= limits::OBJECTS,
+            "{}: a bundle holds at most {} objects",
+            file.display(),
+            limits::OBJECTS
+        );
+    }
+    let mut all: Vec<(&Path, Manifest)> = Vec::new();
+    for (file, manifest) in sources.into_iter().zip(&read) {
+        if let Some(cause) = selection::left_out(manifest, &read) {
+            terminal::note(&format!("warning: {}: {manifest} is left out: {cause}", file.display()));
+            continue;
         }
+        let manifest = selection::placed(manifest, &read, namespace);
+        if namespace.zip(manifest.stated_namespace()).is_some_and(|(given, own)| given != own) {
+            terminal::note(&format!("warning: {}: {manifest} keeps its own namespace", file.display()));
+        }
+        if let Some((first, _)) = all.extract_if(.., |(_, earlier)| earlier.key() == manifest.key()).next() {
+            terminal::note(&format!(
+                "warning: {}: {manifest} replaces its namesake in {}",
+                file.display(),
+                first.display()
+            ));
+        }
+        all.push((file, with_bundled_module(manifest, modules)));
     }
     // A failed export leaves an empty file, and devices delete what a new version lacks.
     ensure!(files.is_empty() || !all.is_empty(), "the manifests hold no objects");
@@ -210,4 +241,14 @@ fn summary(Contents { index, signer, manifests }: &Contents) -> String {
     }
     lines.extend(manifests.iter().map(|manifest| format!("object    {manifest}")));
     lines.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_dotted_version_is_refused_with_a_way_to_write_it() {
+        assert_eq!(super::parse_version("7"), Ok(7));
+        assert!(super::parse_version("1.0.0").unwrap_err().contains("for 1.2.3 you could write 1002003"));
+        assert!(super::parse_version("9007199254740992").is_err());
+    }
 }

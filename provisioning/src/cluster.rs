@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::{StreamExt, stream};
 use hibernal_api::WasmOperator;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::Kubeconfig;
 use kube::{Api, Client, Config};
 
 use crate::names;
@@ -30,9 +30,9 @@ pub struct Clusters {
     /// Act on every context in the kubeconfig
     #[arg(long, global = true, conflicts_with = "contexts")]
     all_contexts: bool,
-    /// The namespace [default: the context's]
+    /// The namespace [default: the context's; for `bundle create`, `default`]
     #[arg(short, long, global = true, value_parser = names::parse)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// Act as this user
     #[arg(long = "as", global = true, value_name = "USER")]
     as_user: Option<String>,
@@ -81,7 +81,7 @@ impl Clusters {
         let contexts = self.select(&kubeconfig)?;
         let several = self.all_contexts || contexts.len() > 1;
         let run = async |(position, context): (usize, String)| {
-            let result = async { work(&self.connect(&kubeconfig, &context, several).await?).await }.await;
+            let result = async { work(&self.connect(&kubeconfig, &context, several)?).await }.await;
             (position, (context, result))
         };
         let mut ended: Vec<_> = stream::iter(contexts).enumerate().map(run).buffer_unordered(at_once).collect().await;
@@ -91,18 +91,18 @@ impl Clusters {
 
     /// The connection for a command that works in one context, and a kubeconfig whose current context that is.
     #[cfg(target_os = "linux")]
-    pub async fn only(&self) -> Result<(Cluster, Kubeconfig)> {
+    pub fn only(&self) -> Result<(Cluster, Kubeconfig)> {
         let kubeconfig = self.load()?;
         let [context] = &self.select(&kubeconfig)?[..] else { bail!("this command works in one context at a time") };
         ensure!(self.as_user.is_none(), "this command cannot act --as another user");
-        let cluster = self.connect(&kubeconfig, context, false).await?;
+        let cluster = self.connect(&kubeconfig, context, false)?;
         Ok((cluster, Kubeconfig { current_context: Some(context.clone()), ..kubeconfig }))
     }
 
     fn load(&self) -> Result<Kubeconfig> {
         let kubeconfig = match &self.kubeconfig {
-            Some(path) => Kubeconfig::read_from(path),
-            None => Kubeconfig::read(),
+            Some(path) => hibernal_client::read(path),
+            None => hibernal_client::read_default(),
         };
         kubeconfig.context("cannot load a kubeconfig; name one with --kubeconfig or KUBECONFIG")
     }
@@ -116,7 +116,7 @@ impl Clusters {
         let asked: Vec<&str> = if self.all_contexts {
             known.clone()
         } else if self.contexts.is_empty() {
-            let current = kubeconfig.current_context.as_deref().filter(|name| !name.is_empty());
+            let current = kubeconfig.current_context.as_deref();
             vec![current.context("the kubeconfig has no current context; choose one with --context")?]
         } else {
             let whole = |flag: &str| known.contains(&flag);
@@ -134,9 +134,9 @@ impl Clusters {
         Ok(selected)
     }
 
-    async fn connect(&self, kubeconfig: &Kubeconfig, context: &str, one_of_several: bool) -> Result<Cluster> {
-        let options = KubeConfigOptions { context: Some(context.to_owned()), ..Default::default() };
-        let mut config = Config::from_custom_kubeconfig(kubeconfig.clone(), &options).await?;
+    fn connect(&self, kubeconfig: &Kubeconfig, context: &str, one_of_several: bool) -> Result<Cluster> {
+        let unusable = || format!("cannot use the kubeconfig's context {context:?}");
+        let mut config = hibernal_client::config(kubeconfig, Some(context)).with_context(unusable)?;
         let timeout = Some(self.request_timeout).filter(|timeout| !timeout.is_zero());
         config.connect_timeout = timeout.map(|timeout| timeout.min(CONNECT_TIMEOUT));
         (config.read_timeout, config.write_timeout, config.reset_reader_on_write) = (timeout, timeout, true);
@@ -150,7 +150,7 @@ impl Clusters {
         let namespace = self.namespace.as_ref().unwrap_or(&config.default_namespace);
         let namespace = if namespace.is_empty() { "default" } else { namespace };
         let namespace = names::parse(namespace).map_err(|cause| anyhow!("the context's namespace: {cause}"))?;
-        let client = Client::try_from(config.clone()).context("cannot use the context's credentials")?;
+        let client = hibernal_client::connect(&config).with_context(unusable)?;
         Ok(Cluster { context: context.to_owned(), one_of_several, namespace, client, config })
     }
 }
@@ -175,7 +175,7 @@ impl Cluster {
     pub fn patient_client(&self) -> Result<Client> {
         let mut config = self.config.clone();
         config.read_timeout = None;
-        Ok(Client::try_from(config)?)
+        hibernal_client::connect(&config)
     }
 
     /// `error`, with what it means for this cluster if it is not the API server's own answer to the request.

@@ -62,7 +62,7 @@ async fn run(Cli { command, clusters }: Cli) -> Result<()> {
         Command::Project(command) => project::run(&clusters, command).await,
         Command::Convert(args) => convert::run(args),
         Command::Keygen(args) => keygen::run(args),
-        Command::Bundle(args) => bundle::run(args),
+        Command::Bundle(args) => bundle::run(args, clusters.namespace),
         Command::Publish(args) => publish::run(args).await,
         Command::Remote(command) => remote::run(&clusters, command).await,
         Command::Completions { shell } => {

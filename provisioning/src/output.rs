@@ -38,6 +38,9 @@ pub struct Change {
     object: String,
     ok: bool,
     message: String,
+    /// The lines that would change.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diff: Option<String>,
 }
 
 impl Change {
@@ -47,6 +50,7 @@ impl Change {
             object: object.to_string(),
             ok: outcome.is_ok(),
             message: outcome.unwrap_or_else(|error| explain(&error)),
+            diff: None,
         }
     }
 }
@@ -142,12 +146,15 @@ impl Results<Vec<Change>> {
         let all_ok = |changes: &Vec<Change>| changes.iter().all(|change| change.ok);
         let structured = self.print_structured(output, all_ok)?;
         for (context, changes) in self.successes() {
-            for Change { object, ok, message } in changes {
+            for Change { object, ok, message, diff } in changes {
                 let prefix = self.prefix(context);
                 match ok {
                     false => terminal::note(&inert(&format!("error: {prefix}{object}: {message}"))),
                     true if structured => {}
-                    true => terminal::print(&inert(&format!("{prefix}{object} {message}")))?,
+                    true => {
+                        terminal::print(&inert(&format!("{prefix}{object} {message}")))?;
+                        diff.iter().try_for_each(|diff| terminal::print(diff.trim_end()))?;
+                    }
                 }
             }
         }

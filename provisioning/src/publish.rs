@@ -2,12 +2,13 @@
 
 mod registry;
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hibernal_base::file::persist;
+use hibernal_base::file::{folder_of, persist};
 use hibernal_bundle::channel::{CHANNEL_FILE, Channel, Offer, SystemOffer};
 use hibernal_bundle::os::{EXTENSION, LARGEST_UPDATE, Release};
 use hibernal_bundle::{Blob, Error, limits};
@@ -95,6 +96,9 @@ fn to_channel(
     what: &str,
     add: impl FnOnce(&mut Channel) -> Result<()>,
 ) -> Result<()> {
+    if !folder.join(CHANNEL_FILE).exists() {
+        announce(folder)?;
+    }
     fs::create_dir_all(folder).map_err(Error::file("create", folder))?;
     let lock_path = folder.join(".lock");
     let _lock = fs::File::create(&lock_path)
@@ -110,6 +114,20 @@ fn to_channel(
     replace(&folder.join(name), bundle::open(file)?)?;
     replace(&list, format!("{}\n", serde_json::to_string_pretty(&channel)?).as_bytes())?;
     terminal::print(&format!("{} offers {what} as {name}", list.display()))
+}
+
+/// A mistyped folder would be a channel that no device polls. Beside other channels, a person is asked.
+fn announce(folder: &Path) -> Result<()> {
+    let beside = fs::read_dir(folder_of(folder)).into_iter().flatten().flatten();
+    let others = beside.filter(|entry| entry.path().join(CHANNEL_FILE).exists());
+    let others: BTreeSet<_> = others.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let new = format!("this starts a new channel in {}, which no device polls until it is told to", folder.display());
+    if others.is_empty() {
+        terminal::note(&format!("note: {new}"));
+        return Ok(());
+    }
+    terminal::note(&format!("warning: {new}. Did you mean {}?", Vec::from_iter(others).join(" or ")));
+    if io::stdin().is_terminal() && io::stderr().is_terminal() { terminal::confirm("It is a new one.") } else { Ok(()) }
 }
 
 fn replace(path: &Path, mut content: impl io::Read) -> Result<()> {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use hibernal_base::inert;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -26,6 +26,15 @@ pub fn print(text: &str) -> Result<()> {
 pub fn note(text: &str) {
     // There is nowhere left to report this failure.
     let _ = BARS.suspend(|| io::stderr().lock().write_all(inert_lines(text).as_bytes()));
+}
+
+/// Says `warning`, and fails unless the user then types yes.
+pub fn confirm(warning: &str) -> Result<()> {
+    note(&format!("{warning} Type yes to go ahead:"));
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).context("cannot read the answer")?;
+    ensure!(answer.trim().eq_ignore_ascii_case("yes"), "nothing was written");
+    Ok(())
 }
 
 fn inert_lines(text: &str) -> String {
@@ -53,22 +62,7 @@ fn show(bar: ProgressBar, template: &str, label: &str) -> ProgressBar {
 
 /// `error` and its causes. A cause that its parent already quotes is left out.
 pub fn explain(error: &anyhow::Error) -> String {
-    let mut text = String::new();
-    for cause in error.chain() {
-        let part = match cause.downcast_ref() {
-            // These print their cause's debug form or a type's name; the next link says it better.
-            Some(kube::Error::Api(_) | kube::Error::Service(_) | kube::Error::HyperError(_)) => continue,
-            _ => match cause.downcast_ref::<Box<kube::core::Status>>() {
-                Some(status) => status.message.trim().to_owned(),
-                None => cause.to_string(),
-            },
-        };
-        if !text.contains(&part) {
-            text += if text.is_empty() { "" } else { ": " };
-            text += &part;
-        }
-    }
-    text
+    hibernal_api::explain(&**error)
 }
 
 #[cfg(test)]

@@ -24,6 +24,7 @@ pub enum Reason {
     ServiceConflict,
     ListenFailed,
     ApiError,
+    Forbidden,
     ModuleMissing,
     ModuleUnreadable,
     ModuleNotAllowed,

@@ -18,7 +18,7 @@ mod volume;
 pub use definition::install_definition;
 pub use device::*;
 pub use failure::{Failure, Reason};
-pub use kubernetes::{RequestError, event, includes, status};
+pub use kubernetes::{RequestError, cause, event, explain, includes, status};
 pub use network::*;
 pub use operator::*;
 pub use probe::*;
@@ -32,6 +32,13 @@ pub const GROUP: &str = "hibernal.dev";
 
 /// Changing this annotation on a [`WasmOperator`] restarts it.
 pub const RESTARTED_AT: &str = "hibernal.dev/restarted-at";
+
+/// An install sets this annotation to restart an operator whose configuration or rights it has changed. A tag keeps its
+/// meaning, and `status.reloadedAt` follows.
+pub const RELOADED_AT: &str = "hibernal.dev/reloaded-at";
+
+/// The namespace of the objects that `hibernald` keeps for itself.
+pub const NAMESPACE: &str = "hibernal-system";
 
 /// On a [`WasmOperator`]: as JSON, the `spec.module` that it can be rolled back to.
 pub const PREVIOUS_MODULE: &str = "hibernal.dev/previous-module";

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 /// The type of the one condition that an operator has.
 pub const READY: &str = "Ready";
 
+/// In the message of an operator that is Ready, this comes before a right that it has been refused.
+pub const REFUSAL_NOTE: &str = "; note: ";
+
 /// The observed state of an operator. Swapping never changes it, so that it causes no datastore writes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -30,6 +33,9 @@ pub struct WasmOperatorStatus {
     /// The digest of the module that was last started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub module_digest: Option<String>,
+    /// The annotation `hibernal.dev/reloaded-at` that the conditions are about. An install sets it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reloaded_at: Option<String>,
     /// Why the operator last ended by itself.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_termination: Option<Termination>,

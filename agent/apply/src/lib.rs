@@ -1,13 +1,34 @@
-//! Applying a bundle's objects to a cluster, and waiting for its operators.
+//! Applying a bundle's objects to a cluster, and waiting until they work.
 //!
 //! A device and a workstation do this with the same code, each with its own client.
 
 mod error;
+mod fields;
+mod health;
+mod inputs;
+mod install;
 mod objects;
 mod order;
+mod ownership;
 mod ready;
+mod receipt;
+mod removal;
+mod server;
+mod snapshot;
+mod webhooks;
 
 pub use error::Error;
-pub use objects::{APPLY_LIMIT, Objects, Snapshot, apply, apply_objects, check};
-pub use order::{dropped, in_order, reference};
+pub use health::is_working;
+pub use inputs::{differ, readers};
+pub use install::{APPLY_LIMIT, apply, apply_objects, check};
+pub use objects::Objects;
+pub use order::{Stage, in_order, reference};
 pub use ready::wait_ready;
+pub use receipt::Receipt;
+pub use snapshot::Snapshot;
+pub use webhooks::is_admitted;
+
+/// The elements of a list that may be absent.
+fn items(list: &serde_json::Value) -> std::slice::Iter<'_, serde_json::Value> {
+    list.as_array().map_or(&[][..], Vec::as_slice).iter()
+}

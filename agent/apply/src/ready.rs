@@ -1,87 +1,59 @@
-//! Whether new operators have started, and keep running.
+//! Whether new programs have started, and keep working.
 
 use std::time::Duration;
 
-use hibernal_api::{Reason, RequestError, WasmOperator};
-use kube::{Api, Client};
+use hibernal_bundle::Manifest;
+use kube::Client;
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
+use crate::health::Health;
+use crate::server::Server;
 
-/// How long an operator must stay Ready. One that fails while it starts up is Ready for a moment.
+/// How long a program must stay Ready. One that fails while it starts up is Ready for a moment.
 const STEADY: Duration = Duration::from_secs(5);
-/// How long an operator may keep failing. A new Role takes a moment to have effect, and a restart may cure it.
+/// The same for an operator that has been refused a right. If it needs that, it asks again within this time.
+const STEADY_IN_DOUBT: Duration = Duration::from_secs(20);
+/// How long a program may keep failing. A new Role takes a moment to have effect, and a restart may cure it.
 const GRACE: Duration = Duration::from_secs(15);
-/// The reasons of an operator that is on its way, which only the timeout ends.
-const UNDER_WAY: [Reason; 4] = [Reason::Starting, Reason::Compiling, Reason::NotReady, Reason::NodeBusy];
 
-/// Waits until each operator, given as namespace and name, has stayed Ready at its present generation.
-/// Gives up early on one that keeps failing.
-pub async fn wait_ready(client: &Client, operators: &[(String, String)], limit: Duration) -> Result<(), Error> {
-    let start = Instant::now();
-    let mut trials = vec![Trial::default(); operators.len()];
+/// Waits until each operator and workload has stayed Ready at its present generation. Gives up early on one that keeps
+/// failing.
+pub async fn wait_ready(client: &Client, programs: &[&Manifest], limit: Duration) -> Result<(), Error> {
+    let (start, mut server) = (Instant::now(), Server::new(client.clone()));
+    let mut trials = vec![Trial::default(); programs.len()];
     loop {
         let mut all_steady = true;
-        for ((namespace, name), trial) in operators.iter().zip(&mut trials) {
-            let read = Api::<WasmOperator>::namespaced(client.clone(), namespace).get_opt(name).await;
-            let operator = read.map_err(RequestError::to(format!("read WasmOperator {namespace}/{name}")))?;
-            let steady = trial.observe(&Health::of(operator.as_ref()), start.elapsed(), limit);
-            all_steady &= steady.map_err(|cause| Error::NotReady { operator: format!("{namespace}/{name}"), cause })?;
+        for (program, trial) in programs.iter().zip(&mut trials) {
+            let health = Health::of(program, server.get(program).await?.as_ref());
+            let steady = trial.observe(&health, start.elapsed(), limit);
+            all_steady &= steady.map_err(|cause| Error::NotReady { object: program.to_string(), cause })?;
         }
         if all_steady {
             return Ok(());
         }
-        sleep(Duration::from_millis(400 + 20 * operators.len() as u64)).await;
+        sleep(Duration::from_millis(400 + 20 * programs.len() as u64)).await;
     }
 }
 
-#[derive(Debug)]
-enum Health {
-    Suspended,
-    Ready { restarts: u32 },
-    UnderWay(String),
-    Failing(String),
-}
-
-impl Health {
-    fn of(operator: Option<&WasmOperator>) -> Self {
-        let Some(operator) = operator else { return Self::Failing("it has been deleted".into()) };
-        if operator.spec.suspend {
-            return Self::Suspended;
-        }
-        let status = operator.status.as_ref().and_then(|status| Some((status.ready()?, status.restarts)));
-        let Some((ready, restarts)) =
-            status.filter(|(ready, _)| ready.observed_generation == operator.metadata.generation)
-        else {
-            return Self::UnderWay("no node has reported on it".into());
-        };
-        let cause = format!("{}: {}", ready.reason, ready.message);
-        match ready.status.as_str() {
-            "True" => Self::Ready { restarts },
-            _ if UNDER_WAY.iter().any(|reason| reason.is(&ready.reason)) => Self::UnderWay(cause),
-            _ => Self::Failing(cause),
-        }
-    }
-}
-
-/// What has been seen of one operator. Times count from the start of the wait.
+/// What has been seen of one program. Times count from the start of the wait.
 #[derive(Clone, Default)]
-struct Trial {
+pub(crate) struct Trial {
     /// Since when it has been Ready, and with how many restarts.
     ready: Option<(Duration, u32)>,
     first_failure: Option<Duration>,
 }
 
 impl Trial {
-    /// Whether the operator is steady now, or why it never will be.
-    fn observe(&mut self, health: &Health, now: Duration, limit: Duration) -> Result<bool, String> {
+    /// Whether the program is steady now, or why it never will be.
+    pub(crate) fn observe(&mut self, health: &Health, now: Duration, limit: Duration) -> Result<bool, String> {
         let failure = match (health, self.ready.take()) {
-            (Health::Suspended, _) => return Ok(true),
-            (Health::Ready { restarts }, Some((_, before))) if *restarts > before => "it keeps restarting",
-            (Health::Ready { restarts }, ready) => {
+            (Health::Settled, _) => return Ok(true),
+            (Health::Ready { restarts, .. }, Some((_, before))) if *restarts > before => "it keeps restarting",
+            (Health::Ready { restarts, doubtful }, ready) => {
                 let since = ready.map_or(now, |(since, _)| since);
                 self.ready = Some((since, *restarts));
-                return Ok(now - since >= STEADY);
+                return Ok(now - since >= if *doubtful { STEADY_IN_DOUBT } else { STEADY });
             }
             (Health::UnderWay(cause), _) if now >= limit => {
                 return Err(format!("after {} s, {cause}", limit.as_secs()));
@@ -106,6 +78,10 @@ mod tests {
         (0..).map(|at| (at, observe(at))).find(|(_, seen)| *seen != Ok(false)).unwrap()
     }
 
+    fn ready(restarts: u32) -> Health {
+        Health::Ready { restarts, doubtful: false }
+    }
+
     fn failing() -> Health {
         Health::Failing("Exited".into())
     }
@@ -113,20 +89,27 @@ mod tests {
     #[test]
     fn a_slow_compilation_has_until_the_timeout() {
         let compiling = || Health::UnderWay("Compiling".into());
-        assert_eq!(verdict(|at| if at < 90 { compiling() } else { Health::Ready { restarts: 0 } }), (95, Ok(true)));
+        assert_eq!(verdict(|at| if at < 90 { compiling() } else { ready(0) }), (95, Ok(true)));
         assert_eq!(verdict(|_| compiling()), (100, Err("after 100 s, Compiling".into())));
     }
 
     #[test]
+    fn an_operator_that_was_refused_a_right_has_time_to_ask_again() {
+        let doubtful = || Health::Ready { restarts: 0, doubtful: true };
+        assert_eq!(verdict(|_| doubtful()), (20, Ok(true)));
+        assert_eq!(verdict(|at| if at < 10 { doubtful() } else { failing() }), (25, Err("Exited".into())));
+    }
+
+    #[test]
     fn one_restart_is_forgiven() {
-        assert_eq!(verdict(|at| if at < 3 { failing() } else { Health::Ready { restarts: 1 } }), (8, Ok(true)));
+        assert_eq!(verdict(|at| if at < 3 { failing() } else { ready(1) }), (8, Ok(true)));
     }
 
     #[test]
     fn a_crash_loop_fails_early_even_if_it_is_only_ever_seen_ready() {
         assert_eq!(verdict(|_| failing()), (15, Err("Exited".into())));
-        let flapping = |at| if at % 4 == 0 { failing() } else { Health::Ready { restarts: at / 4 } };
+        let flapping = |at| if at % 4 == 0 { failing() } else { ready(at / 4) };
         assert_eq!(verdict(flapping), (16, Err("Exited".into())));
-        assert_eq!(verdict(|at| Health::Ready { restarts: at / 2 }), (18, Err("it keeps restarting".into())));
+        assert_eq!(verdict(|at| ready(at / 2)), (18, Err("it keeps restarting".into())));
     }
 }

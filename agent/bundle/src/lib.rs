@@ -14,7 +14,9 @@
 //! Everything but the manifests streams.
 
 pub mod channel;
+mod documents;
 mod error;
+mod exported;
 #[cfg(test)]
 mod fuzz;
 mod index;
@@ -28,6 +30,7 @@ mod store;
 mod text;
 mod write;
 
+pub use documents::read_documents;
 pub use error::Error;
 pub use index::{Blob, Code, Index, Member, check_name};
 pub use keys::{PublicKey, SigningKey, Trust};

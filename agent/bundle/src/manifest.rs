@@ -6,23 +6,19 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use hibernal_base::Digest;
+use hibernal_base::{Digest, drives_terminal};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::text::read_text_from;
-use crate::{Error, limits};
-
-/// Metadata that `kubectl get -o yaml` prints, and that means nothing in another cluster.
-const SERVER_METADATA: [&str; 6] =
-    ["creationTimestamp", "generation", "managedFields", "resourceVersion", "selfLink", "uid"];
+use crate::{Error, documents, exported, limits};
 
 /// A Kubernetes object that has an API version, a kind and a name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Manifest(Value);
 
-/// What makes two manifests the same object.
+/// Two manifests with the same key are one object. So are two that differ only in a namespace that their kind lacks.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ObjectKey {
     group: String,
@@ -42,9 +38,12 @@ impl TryFrom<Value> for Manifest {
         for (field, required, segments) in
             [("apiVersion", true, 2), ("kind", true, 1), ("metadata.name", true, 1), ("metadata.namespace", false, 1)]
         {
-            let segment = |text: &str| {
-                !matches!(text, "" | "." | "..") && text.chars().all(|c| c.is_ascii_graphic() && !"%?#\\".contains(c))
+            // Roles may have nearly any name, and a request encodes it.
+            let is_allowed = |c: char| match field {
+                "metadata.name" => !drives_terminal(c) && !"%?#\\".contains(c),
+                _ => c.is_ascii_graphic() && !"%?#\\".contains(c),
             };
+            let segment = |text: &str| !matches!(text, "" | "." | "..") && text.chars().all(is_allowed);
             match field.split('.').fold(&value, |value, key| &value[key]) {
                 Value::Null if required => return Err(format!("{field} is missing")),
                 Value::Null => {}
@@ -88,7 +87,8 @@ impl Manifest {
         self.stated_namespace().unwrap_or("default")
     }
 
-    fn stated_namespace(&self) -> Option<&str> {
+    /// The namespace in its metadata, if any.
+    pub fn stated_namespace(&self) -> Option<&str> {
         self.0["metadata"]["namespace"].as_str().filter(|namespace| !namespace.is_empty())
     }
 
@@ -172,43 +172,32 @@ pub fn parse_manifests(path: &Path) -> Result<Vec<Manifest>, Error> {
 
 /// The same from `source`, which errors call `path`.
 pub fn parse_manifests_from(source: impl Read, path: &Path) -> Result<Vec<Manifest>, Error> {
-    let mut budget = serde_saphyr::Budget::default();
-    budget.max_depth = limits::DEPTH;
-    budget.max_documents = 4 * limits::OBJECTS;
-    let mut options = serde_saphyr::Options::default();
-    options.budget = Some(budget);
-    options.legacy_octal_numbers = true;
-    // A snippet could show a Secret's value.
-    options.with_snippet = false;
-    // Files that were saved with a byte order mark and then joined have one after each separator.
-    let text = read_text_from(source, path, limits::MANIFESTS)?.replace("\n\u{feff}", "\n");
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&text, options)
-        .map_err(|error| Error::bad_file(path, error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))?;
-
-    let objects = documents.into_iter().flat_map(|mut document| {
-        let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
-        match document.get_mut("items").and_then(Value::as_array_mut) {
-            Some(items) if is_list => std::mem::take(items),
-            _ => vec![document],
-        }
-    });
-    let numbered = objects.filter(|object| !object.as_object().is_some_and(serde_json::Map::is_empty)).zip(1..);
-    numbered
-        .map(|(object, number)| {
-            Manifest::try_from(tidy(object))
-                .map_err(|problem| Error::bad_file(path, format!("object {number}: {problem}")))
-        })
-        .collect()
+    let text = read_text_from(source, path, limits::MANIFESTS)?;
+    let read = || {
+        let objects = documents::parse(&text)?.into_iter().flat_map(open_lists);
+        let numbered = objects.filter(|object| !object.as_object().is_some_and(serde_json::Map::is_empty)).zip(1..);
+        let convert = |(mut object, number): (Value, u32)| {
+            exported::clean(&mut object);
+            object.sort_all_objects();
+            Manifest::try_from(object).map_err(|problem| format!("object {number}: {problem}"))
+        };
+        numbered.map(convert).collect::<Result<_, String>>()
+    };
+    read().map_err(|problem| Error::bad_file(path, documents::explain(&text, problem)))
 }
 
-/// Drops what only a server may set, and orders the keys.
-fn tidy(mut object: Value) -> Value {
-    if let Some(fields) = object.as_object_mut() {
-        fields.remove("status");
+/// The items of a list, or else the object itself. In a list that the API server wrote, the items have no kind.
+fn open_lists(mut object: Value) -> Vec<Value> {
+    let kind = object["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).map(str::to_owned);
+    let version = object["apiVersion"].clone();
+    match (kind, object.get_mut("items")) {
+        (Some(_), Some(Value::Null)) => Vec::new(),
+        (Some(kind), Some(Value::Array(items))) => {
+            for item in items.iter_mut().filter(|item| item.is_object() && item["kind"].is_null() && !kind.is_empty()) {
+                (item["apiVersion"], item["kind"]) = (version.clone(), kind.as_str().into());
+            }
+            std::mem::take(items)
+        }
+        _ => vec![object],
     }
-    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
-        metadata.retain(|key, _| !SERVER_METADATA.contains(&key.as_str()));
-    }
-    object.sort_all_objects();
-    object
 }

@@ -1,10 +1,12 @@
 //! Modules in an OCI registry: how they are named, and the logins for them.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 pub use oci_spec::distribution::Reference;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use crate::Error;
 
@@ -23,14 +25,9 @@ pub fn parse_reference(url: &str) -> Result<Reference, Error> {
     }
 }
 
-/// The login, as base64 of `user:password`, that a Docker `config.json` holds for a reference. The entry that
-/// covers most of the reference's path wins.
-pub fn docker_login(config: &[u8], reference: &Reference) -> Result<Option<String>, serde_json::Error> {
-    #[derive(Deserialize)]
-    struct Config {
-        #[serde(default)]
-        auths: BTreeMap<String, Entry>,
-    }
+/// The logins, as base64 of `user:password`, that a Docker `config.json` or the older `.dockercfg` holds for a reference.
+/// The entry that covers most of the reference's path comes first.
+pub fn docker_logins(config: &[u8], reference: &Reference) -> Result<Vec<String>, serde_json::Error> {
     #[derive(Deserialize)]
     struct Entry {
         auth: Option<String>,
@@ -39,7 +36,10 @@ pub fn docker_login(config: &[u8], reference: &Reference) -> Result<Option<Strin
     }
     let wanted =
         [reference.registry(), reference.resolve_registry()].map(|host| format!("{host}/{}/", reference.repository()));
-    let logins = serde_json::from_slice::<Config>(config)?.auths.into_iter().filter_map(|(key, entry)| {
+    let mut config: Map<String, Value> = serde_json::from_slice(config)?;
+    let entries = config.remove("auths").map_or(Ok(config), serde_json::from_value)?;
+    let logins = entries.into_iter().filter_map(|(key, entry)| {
+        let entry = Entry::deserialize(entry).ok()?;
         let place = key.split_once("://").map_or(key.as_str(), |(_, rest)| rest).trim_end_matches('/');
         let place = format!("{}/", place.trim_end_matches("/v1").trim_end_matches("/v2"));
         let pair = entry
@@ -47,9 +47,16 @@ pub fn docker_login(config: &[u8], reference: &Reference) -> Result<Option<Strin
             .zip(entry.password)
             .map(|(user, password)| BASE64_STANDARD.encode(format!("{user}:{password}")));
         let login = entry.auth.filter(|auth| !auth.is_empty()).or(pair)?;
-        wanted.iter().any(|wanted| wanted.starts_with(&place)).then_some((place.len(), login))
+        // A `*` stands for one label of a host's name.
+        let covers = |wanted: &String| match place.strip_prefix("*.") {
+            Some(rest) => wanted
+                .split_once('.')
+                .is_some_and(|(label, tail)| !label.contains(['/', ':']) && tail.starts_with(rest)),
+            None => wanted.starts_with(&place),
+        };
+        wanted.iter().any(covers).then_some((Reverse(place.len()), login))
     });
-    Ok(logins.max().map(|(_, login)| login))
+    Ok(logins.collect::<BTreeSet<_>>().into_iter().map(|(_, login)| login).collect())
 }
 
 #[cfg(test)]
@@ -72,15 +79,26 @@ mod tests {
     fn a_login_goes_only_to_its_own_registry() {
         let config = json!({"auths": {
             "example.com": {"auth": "host"},
+            "*.b.test": {"auth": "any"},
             "example.com/team": {"username": "a", "password": "b"},
             "https://index.docker.io/v1/": {"auth": "hub"},
         }});
-        let login = |url| docker_login(config.to_string().as_bytes(), &parse_reference(url).unwrap()).unwrap();
-        assert_eq!(login("oci://example.com/teams/ring").as_deref(), Some("host"));
-        assert_eq!(login("oci://example.com/team/ring").as_deref(), Some("YTpi"));
-        assert_eq!(login("oci://docker.io/team/ring").as_deref(), Some("hub"));
-        for url in ["oci://example.com:5000/ring", "oci://example.com.test/ring", "oci://a.test/example.com/ring"] {
-            assert_eq!(login(url), None, "{url}");
+        let logins =
+            |config: &Value, url| docker_logins(config.to_string().as_bytes(), &parse_reference(url).unwrap()).unwrap();
+        for config in [&config, &config["auths"]] {
+            assert_eq!(logins(config, "oci://example.com/teams/ring"), ["host"]);
+            assert_eq!(logins(config, "oci://example.com/team/ring"), ["YTpi", "host"]);
+            assert_eq!(logins(config, "oci://docker.io/team/ring"), ["hub"]);
+            assert_eq!(logins(config, "oci://eu.b.test/ring"), ["any"]);
+            for url in [
+                "oci://example.com:5000/ring",
+                "oci://example.com.test/ring",
+                "oci://a.test/example.com/ring",
+                "oci://a.eu.b.test/ring",
+                "oci://localhost/x.b.test/ring",
+            ] {
+                assert!(logins(config, url).is_empty(), "{url}");
+            }
         }
     }
 }

@@ -15,6 +15,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use hibernal_api::NAMESPACE;
 use hibernal_base::Digest;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::Namespace;
@@ -25,8 +26,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::placement::Labels;
 
-/// The namespace of the Leases. Whoever may write them there counts as a node.
-pub const NAMESPACE: &str = "hibernal-system";
 const MEMBER: &str = "hibernal.dev/member";
 const NODE: &str = "hibernal.dev/node";
 const DAEMON: &str = "hibernal.dev/daemon";

@@ -19,7 +19,7 @@ mod view;
 
 pub use address::own_addresses;
 pub use holder::{IN_FLIGHT, LEASE};
-pub use lease::{Endpoint, NAMESPACE, NodeInfo};
+pub use lease::{Endpoint, NodeInfo};
 pub use membership::{DRAIN, keep_membership};
 pub use nodes::{Demands, Nodes, Settings};
 pub use peer::{PeerError, empty};

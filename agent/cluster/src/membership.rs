@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::{RequestError, WasmOperator};
+use hibernal_api::{NAMESPACE, RequestError, WasmOperator};
 use hibernal_base::{Backoff, Digest};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
@@ -14,7 +14,7 @@ use kube::api::ListParams;
 use tokio::time::{sleep, timeout};
 
 use crate::holder::{Cleanup, Hold, LEASE, LeaseHolder, Verdict, Write};
-use crate::lease::{Endpoint, Leases, NAMESPACE, NodeInfo, NodeLease, code};
+use crate::lease::{Endpoint, Leases, NodeInfo, NodeLease, code};
 use crate::server::Listener;
 use crate::{Demands, Member, Nodes, Settings, View, address, now};
 
@@ -97,15 +97,19 @@ struct Rounds {
 
 impl Rounds {
     async fn repeat(&mut self) {
-        let mut backoff = Backoff::new(2 * LEAST_PAUSE, RETRY_AFTER);
+        let (mut backoff, mut was_starting) = (Backoff::new(2 * LEAST_PAUSE, RETRY_AFTER), true);
         loop {
             let (began, before) = (now(), std::mem::take(&mut self.complaints));
             let limit = if self.accompanied { ROUND_LIMIT } else { LEASE };
             let late = || Err("the API server did not answer in time".to_owned());
             let outcome = timeout(limit, Box::pin(self.round(began))).await.unwrap_or_else(|_| late());
             self.complaints.extend(outcome.clone().err());
-            for complaint in self.complaints.iter().filter(|complaint| !before.contains(complaint)) {
-                tracing::warn!("{complaint}");
+            let has_started = std::mem::replace(&mut was_starting, self.nodes.is_starting()) && !was_starting;
+            for complaint in self.complaints.iter().filter(|complaint| has_started || !before.contains(complaint)) {
+                match outcome.as_ref().err() == Some(complaint) && self.nodes.is_starting() {
+                    true => tracing::info!("starting: {complaint}"),
+                    false => tracing::warn!("{complaint}"),
+                }
             }
             outcome.is_err().then(|| self.nodes.versions.lock().outage());
             self.nodes.round.send_replace((began, outcome.clone().err()));

@@ -61,6 +61,7 @@ pub struct Nodes {
     /// When the last finished round began, and why it failed.
     pub(crate) round: watch::Sender<(Duration, Option<String>)>,
     pub(crate) versions: Mutex<Versions>,
+    started: Duration,
     pub(crate) leaving: Notify,
     pub(crate) left: Notify,
     identity: Mutex<Option<Arc<Identity>>>,
@@ -79,11 +80,17 @@ impl Nodes {
             hurry: Notify::new(),
             round: watch::Sender::default(),
             versions: Mutex::default(),
+            started: permit::now(),
             leaving: Notify::new(),
             left: Notify::new(),
             identity: Mutex::default(),
             routes: Routes::default(),
         })
+    }
+
+    /// Whether the daemon has only just started. An API server that boots beside it is then no cause for a warning.
+    pub fn is_starting(&self) -> bool {
+        permit::now() < self.started + Duration::from_secs(180)
     }
 
     /// This node's name.

@@ -1,6 +1,5 @@
 //! `hibernald` runs Kubernetes operators as WebAssembly, and swaps idle ones to disk.
 
-mod client;
 mod controller;
 mod delivery;
 mod manage;

@@ -69,6 +69,9 @@ impl Collector for Figures {
         each(to, all, ("hibernal_operator_resident", "Whether the operator is in memory."), |operator| {
             gauge((operator.phase() == Phase::Running).into())
         })?;
+        each(to, all, ("hibernal_operator_ready", "Whether the operator is Ready."), |operator| {
+            gauge(operator.is_ready().into())
+        })?;
         each(to, all, ("hibernal_swap_ins", "Restores from the swap store."), |operator| {
             ConstCounter::new(operator.counters.swap_ins.load(Relaxed))
         })?;

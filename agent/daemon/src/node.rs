@@ -6,9 +6,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use futures::future::BoxFuture;
 use hibernal_cluster::{Nodes, Settings};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use crate::client;
 use crate::options::{NodesArgs, Options, Required};
 
 pub struct Node {
@@ -27,12 +25,12 @@ impl Node {
         options: &Options,
     ) -> anyhow::Result<Self> {
         let unusable = || format!("cannot use the kubeconfig {kubeconfig:?}");
-        let file = Kubeconfig::read_from(&kubeconfig).with_context(unusable)?;
-        let config =
-            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.with_context(unusable)?;
-        let (client, data_dir) = (client::pinging(&config).with_context(unusable)?, std::path::absolute(data_dir)?);
-        // A renewal cannot wait for a ping. Over HTTP/1, one that times out takes its connection with it.
-        let for_leases = kube::Client::try_from(config.clone()).with_context(unusable)?;
+        let file = hibernal_client::read(&kubeconfig).context("cannot use --kubeconfig")?;
+        let (config, data_dir) =
+            (hibernal_client::config(&file, None).with_context(unusable)?, std::path::absolute(data_dir)?);
+        let client = hibernal_client::connect_pinging(&config).with_context(unusable)?;
+        // A renewal cannot wait for a ping.
+        let for_leases = hibernal_client::connect(&config).with_context(unusable)?;
 
         let spellings = |folder: &PathBuf| [std::path::absolute(folder), folder.canonicalize()];
         let mut module_dirs: Vec<_> = options.module_dir.iter().flat_map(spellings).flatten().collect();

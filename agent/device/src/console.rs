@@ -15,6 +15,7 @@ use crate::services::{DAEMON_ENV, K3S_ENV, STEADY_INTERFACE};
 use crate::{Root, tool};
 
 const PERIOD: Duration = Duration::from_secs(10);
+const BOOT_SECONDS: i64 = 600;
 const DAEMON_METRICS: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 9479);
 /// The starts of the names of interfaces by which nobody reaches the device.
 const INNER_INTERFACES: [&str; 5] = ["lo", STEADY_INTERFACE, "cni", "flannel", "veth"];
@@ -65,10 +66,11 @@ impl Status {
             }
             Err(error) => status.problems.push(error.to_string()),
         }
+        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec;
         if root.path(K3S_ENV).exists() && systemctl(&["is-active", "hibernal-control-plane.service"]).is_err() {
-            status.problems.push("waiting for Kubernetes to start".into());
+            status.problems.push(waiting(uptime, "Kubernetes is not running"));
         } else if root.path(DAEMON_ENV).exists() && !daemon_is_ready() {
-            status.problems.push("waiting for hibernald to reach the API server".into());
+            status.problems.push(waiting(uptime, "hibernald is not ready"));
         }
         if rustix::fs::statvfs(root.path("var")).is_ok_and(|data| data.f_bavail < data.f_blocks / 10) {
             status.problems.push("the data partition is nearly full".into());
@@ -106,6 +108,11 @@ impl fmt::Display for Status {
         self.problems.iter().skip(1).try_for_each(|problem| row("", problem))?;
         row("Last sideload:", self.sideload.as_deref().unwrap_or("none"))
     }
+}
+
+/// A part that is not up is a problem only once a boot has had its time.
+fn waiting(uptime_seconds: i64, problem: &str) -> String {
+    if uptime_seconds < BOOT_SECONDS { "starting, which takes a few minutes" } else { problem }.into()
 }
 
 pub(crate) fn daemon_is_ready() -> bool {
@@ -171,6 +178,11 @@ mod tests {
   Last sideload: FAILED: a [2Jb
 ";
         assert_eq!(status.to_string(), expected);
+    }
+
+    #[test]
+    fn a_boot_is_not_shown_as_a_fault() {
+        assert_eq!([30, 900].map(|uptime| waiting(uptime, "down")), ["starting, which takes a few minutes", "down"]);
     }
 
     #[test]

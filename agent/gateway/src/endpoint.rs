@@ -6,10 +6,9 @@ use std::{
 };
 
 use hibernal_base::root_cause;
+use hibernal_client::{Dialer, anonymous_tls};
 use http::uri::Authority;
-use kube::client::ConfigExt;
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::fence::{Fence, Pass, Socket};
@@ -44,6 +43,7 @@ pub(crate) struct Endpoint {
     pub(crate) authority: Authority,
     pub(crate) path_prefix: String,
     server_name: ServerName<'static>,
+    dialer: Dialer,
     tls: TlsConnector,
     pub(crate) fence: OnceLock<Arc<dyn Fence>>,
 }
@@ -61,9 +61,8 @@ impl Endpoint {
         let server_name =
             ServerName::try_from(name.to_owned()).map_err(|_| format!("{name:?} is not a valid TLS server name"))?;
 
-        let mut anonymous = config.clone();
-        anonymous.auth_info = Default::default();
-        let mut tls = anonymous.rustls_client_config().map_err(|error| root_cause(&error))?;
+        let unusable = |error| format!("{error:#}");
+        let (mut tls, dialer) = (anonymous_tls(config).map_err(unusable)?, Dialer::new(config).map_err(unusable)?);
         tls.alpn_protocols = vec![b"h2".to_vec()];
 
         let path_prefix = url.path().trim_end_matches('/').to_owned();
@@ -71,6 +70,7 @@ impl Endpoint {
             authority: authority.clone(),
             path_prefix,
             server_name,
+            dialer,
             tls: Arc::new(tls).into(),
             fence: OnceLock::new(),
         })
@@ -82,10 +82,12 @@ impl Endpoint {
 
     /// Opens a TLS connection on which the server has agreed to HTTP/2.
     pub(crate) async fn connect(&self, pass: Pass, timing: Timing) -> std::io::Result<TlsStream<Socket>> {
-        let port = self.authority.port_u16().unwrap_or(443);
-        let socket = TcpStream::connect((bare_host(&self.authority), port)).await?;
-        socket.set_nodelay(true)?;
-        let socket = Socket::new(socket, pass, timing.answer_within)?;
+        let mut dialer = self.dialer.clone();
+        // The kernel would otherwise deliver sent bytes whenever a cut link came back, even for a process that is gone.
+        dialer.tcp.set_tcp_user_timeout(Some(timing.answer_within));
+        let server = format!("https://{}", self.authority).parse().map_err(std::io::Error::other)?;
+        let socket =
+            Socket::new(dialer.dial(server).await.map_err(|error| std::io::Error::other(root_cause(&*error)))?, pass);
         let stream = self.tls.connect(self.server_name.clone(), socket).await?;
         match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => Ok(stream),

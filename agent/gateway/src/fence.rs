@@ -7,14 +7,12 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use futures::future::BoxFuture;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use hibernal_client::Stream;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// Says whether this node's operators may act.
 pub trait Fence: Send + Sync + 'static {
@@ -59,16 +57,13 @@ const LOST: &str = "this node has lost its Lease";
 
 /// A connection that sends nothing once its pass has run out.
 pub(crate) struct Socket {
-    stream: TcpStream,
+    stream: TokioIo<Stream>,
     pass: Pass,
 }
 
 impl Socket {
-    /// The kernel gives up on bytes that are not acknowledged within `patience`. It would otherwise deliver them
-    /// whenever a cut link came back, even for a process that is stopped or gone.
-    pub(crate) fn new(stream: TcpStream, pass: Pass, patience: Duration) -> io::Result<Self> {
-        rustix::net::sockopt::set_tcp_user_timeout(&stream, patience.as_millis().try_into().unwrap_or(u32::MAX))?;
-        Ok(Self { stream, pass })
+    pub(crate) fn new(stream: Stream, pass: Pass) -> Self {
+        Self { stream: TokioIo::new(stream), pass }
     }
 }
 

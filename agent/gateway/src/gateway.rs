@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::{Activity, Error, Identity, Upstream, election::Elections, guest::Guest, serve, session::Session};
+use crate::{
+    Activity, Error, Identity, Upstream, Verdict, election::Elections, guest::Guest, review, serve, session::Session,
+};
 
 /// One operator's way to the API server. Clones share their state.
 #[derive(Clone)]
@@ -85,6 +87,21 @@ impl Gateway {
     /// Whether the [`Fence`](crate::Fence) has closed on this gateway, which is for good.
     pub fn is_fenced(&self) -> bool {
         self.session.is_fenced()
+    }
+
+    /// What the rights that the guest has been refused mean for it.
+    pub fn verdict(&self) -> Verdict {
+        self.session.verdict()
+    }
+
+    /// Keeps that verdict up to date, until it is another than `known`. Cancel-safe.
+    pub async fn verdict_changed(&self, known: &Verdict) {
+        review::until_not(&self.session, known).await;
+    }
+
+    /// The right that the guest was refused last, in words, unless it has it by now.
+    pub fn latest_refusal(&self) -> Option<String> {
+        self.session.refusals.lock().latest(self.session.identity())
     }
 
     /// Holds [`Error::MissingServiceAccount`] from when a token renewal finds it gone until one succeeds.

@@ -152,7 +152,7 @@ impl Lease {
     }
 
     pub(crate) fn into_download(self, stream: RecvStream) -> Download {
-        Download { stream, _lease: self }
+        Download { stream, peeked: None, _lease: self }
     }
 }
 
@@ -165,12 +165,23 @@ impl Drop for Lease {
 /// The body of an answer from the API server. Dropping it cancels the request.
 pub(crate) struct Download {
     stream: RecvStream,
+    /// Boxed, because every idle watch has this field.
+    peeked: Option<Box<Result<Option<Bytes>, h2::Error>>>,
     _lease: Lease,
 }
 
 impl Download {
+    /// What [`next`](Self::next) will give, or nothing.
+    pub(crate) async fn peek(&mut self) -> Bytes {
+        let next = self.next().await;
+        self.peeked.insert(Box::new(next)).iter().flatten().next().cloned().unwrap_or_default()
+    }
+
     /// The next bytes, or `None` at the body's proper end. Cancel-safe.
     pub(crate) async fn next(&mut self) -> Result<Option<Bytes>, h2::Error> {
+        if let Some(peeked) = self.peeked.take() {
+            return *peeked;
+        }
         let Some(data) = self.stream.data().await.transpose()? else { return Ok(None) };
         self.stream.flow_control().release_capacity(data.len())?;
         Ok(Some(data))

@@ -8,18 +8,30 @@ use std::{
     time::Instant,
 };
 
+use bytes::{Bytes, BytesMut};
 use h2::Reason;
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::{
-    Activity, Error, Identity, Timing, Upstream, buffers::Buffers, fence::Pass, pool::Download, request::Head,
-    status::Status, token::Tokens, turns::Turns, upload::Upload,
+    Activity, Error, Identity, Timing, Upstream,
+    buffers::Buffers,
+    fence::Pass,
+    pool::Download,
+    refusals::{Refusals, Verdict},
+    request::Head,
+    right::{Right, needs_right},
+    status::Status,
+    token::Tokens,
+    turns::Turns,
+    upload::Upload,
 };
 
 /// How often a request is repeated on another connection before the guest is told.
 const MAX_REPEATS: u32 = 3;
+/// The largest answer that the gateway reads itself.
+const MAX_ANSWER_BYTES: usize = 2 << 20;
 /// How much of a path is kept for people to read.
 const NOTED_BYTES: usize = 200;
 
@@ -40,6 +52,8 @@ pub(crate) struct Session {
     holds_timeouts: AtomicBool,
     /// The latest traffic that was not upkeep.
     noted: Mutex<String>,
+    pub(crate) refusals: Mutex<Refusals>,
+    pub(crate) refusals_changed: Notify,
 }
 
 enum Failure {
@@ -65,6 +79,8 @@ impl Session {
             awake_since: watch::Sender::new(Some(tokio::time::Instant::now())),
             holds_timeouts: AtomicBool::new(false),
             noted: Mutex::default(),
+            refusals: Mutex::default(),
+            refusals_changed: Notify::new(),
         })
     }
 
@@ -140,6 +156,36 @@ impl Session {
         self.turns.take(self.upstream.traffic(), std::pin::pin!(self.send_now(head, body))).await
     }
 
+    /// [`send`](Self::send), for an answer that is read whole.
+    pub(crate) async fn exchange(&self, head: &Head, body: &mut Upload) -> Result<Response<Bytes>, Status> {
+        let ((parts, mut download), mut bytes) = (self.send(head, body).await?.into_parts(), BytesMut::new());
+        while let Some(data) = download.next().await.map_err(|error| Status::new(StatusCode::BAD_GATEWAY, error))? {
+            bytes.extend_from_slice(&data);
+            if bytes.len() > MAX_ANSWER_BYTES {
+                return Err(Status::new(StatusCode::BAD_GATEWAY, "the answer is too large for a Lease or a review"));
+            }
+        }
+        Ok(Response::from_parts(parts, bytes.freeze()))
+    }
+
+    pub(crate) fn verdict(&self) -> Verdict {
+        self.refusals.lock().verdict(self.identity())
+    }
+
+    /// Notes what RBAC made of a request.
+    async fn note_rights(&self, head: &Head, response: &mut Response<Download>) {
+        if response.status() == StatusCode::FORBIDDEN {
+            let refused = Right::refused(&response.body_mut().peek().await, self.identity());
+            if let Some((right, name)) = refused.filter(|_| needs_right(head.path())) {
+                self.refusals.lock().add(right, name, tokio::time::Instant::now());
+                self.refusals_changed.notify_one();
+            }
+        } else if !self.refusals.lock().any_allowed && needs_right(head.path()) {
+            self.refusals.lock().any_allowed = true;
+            self.refusals_changed.notify_one();
+        }
+    }
+
     /// Repeats the request only where that cannot do anything twice.
     async fn send_now(&self, head: &Head, body: &mut Upload) -> Answer {
         let (mut repeats, mut renewed) = (0, false);
@@ -156,7 +202,10 @@ impl Session {
                     }
                     renewed = true;
                 }
-                Ok(response) => return Ok(response),
+                Ok(mut response) => {
+                    self.note_rights(head, &mut response).await;
+                    return Ok(response);
+                }
                 Err(Failure::Unseen(_)) if may_repeat(body) => repeats += 1,
                 Err(Failure::Cut(_)) if head.is_read_only() && may_repeat(body) => repeats += 1,
                 Err(Failure::Unseen(error)) => return Err(self.upstream.unreachable(error.to_string()).into()),

@@ -49,8 +49,9 @@ impl Injector<'_> {
         let (mut backoff, mut complaint) = (Backoff::new(FIRST_PAUSE, LAST_RETRY), String::new());
         loop {
             let Err(error) = Box::pin(self.follow(&api, labels)).await else { continue };
-            if error.to_string() != complaint {
-                complaint = error.to_string();
+            let cause = hibernal_api::cause(&*error);
+            if cause != complaint {
+                complaint = cause;
                 let (key, plural) = (self.operator, &resource.plural);
                 tracing::warn!("{key}: cannot give its certificate to {plural}: {complaint}");
             }

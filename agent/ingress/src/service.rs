@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::net::IpAddr;
 
-use hibernal_api::{Failure, OperatorId, Reason, SERVED_BY, WasmOperator};
+use hibernal_api::{Failure, OperatorId, Reason, SERVED_BY, WasmOperator, cause};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -28,7 +28,7 @@ pub async fn address(Settings { client, node, address: chosen, .. }: &Settings) 
     let failed = |cause: &dyn Display| Failure::new(Reason::ListenFailed, format!("no address for its ports: {cause}"));
     let mut candidates = match *chosen {
         Some(chosen) => vec![chosen],
-        None => hibernal_cluster::own_addresses(client, node).await.map_err(|error| failed(&error))?,
+        None => hibernal_cluster::own_addresses(client, node).await.map_err(|error| failed(&cause(&error)))?,
     };
     if chosen.is_none() {
         let mut others = hibernal_net::destination::own_addresses().map_err(|error| failed(&error))?;
@@ -76,7 +76,7 @@ impl Publisher<'_> {
     /// Reads the object. One that belongs to no operator of this name is never touched.
     async fn get<K: Kind>(&self) -> Result<Option<K>, Failure> {
         let name = &self.service.name;
-        let Some(found) = self.api::<K>().get_opt(name).await.map_err(|error| self.failed(error))? else {
+        let Some(found) = self.api::<K>().get_opt(name).await.map_err(|error| self.failed(cause(&error)))? else {
             return Ok(None);
         };
         let mut owners = found.owner_references().iter();
@@ -98,7 +98,7 @@ impl Publisher<'_> {
     /// A user's Service must itself say which operator serves it, so that none can take another's callers.
     async fn check_given(&self) -> Result<(), Failure> {
         let (name, operator) = (&self.service.name, &self.operator.name);
-        match self.api::<Service>().get_opt(name).await.map_err(|error| self.failed(error))? {
+        match self.api::<Service>().get_opt(name).await.map_err(|error| self.failed(cause(&error)))? {
             Some(found) if found.annotations().get(SERVED_BY) == Some(operator) => Ok(()),
             Some(_) => Err(Failure::new(
                 Reason::ServiceConflict,
@@ -146,7 +146,10 @@ impl Publisher<'_> {
         }]);
         if !hibernal_api::includes(&found, &wanted) {
             let params = PatchParams::apply("hibernald").force();
-            self.api::<K>().patch(service, &params, &Patch::Apply(wanted)).await.map_err(|error| self.failed(error))?;
+            self.api::<K>()
+                .patch(service, &params, &Patch::Apply(wanted))
+                .await
+                .map_err(|error| self.failed(cause(&error)))?;
         }
         Ok(())
     }
@@ -156,7 +159,7 @@ impl Publisher<'_> {
         let preconditions = Preconditions { resource_version: object.resource_version(), uid: object.uid() };
         match self.api::<K>().delete(&object.name_any(), &DeleteParams::default().preconditions(preconditions)).await {
             Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(()),
-            deleted => deleted.map(drop).map_err(|error| self.failed(error)),
+            deleted => deleted.map(drop).map_err(|error| self.failed(cause(&error))),
         }
     }
 
@@ -170,7 +173,7 @@ impl Publisher<'_> {
             self.delete(&slice).await?;
         }
         let operators = Api::<WasmOperator>::namespaced(self.settings.client.clone(), namespace);
-        let current = operators.get_opt(name).await.map_err(|error| self.failed(error))?;
+        let current = operators.get_opt(name).await.map_err(|error| self.failed(cause(&error)))?;
         let current = current.filter(|current| current.metadata.deletion_timestamp.is_none());
         let wanted = current.and_then(|current| Exposure::of(name, &current.spec).ok()?);
         match service.filter(|service| service.owner_references().iter().any(|owner| owner.uid == *uid)) {

@@ -1,9 +1,8 @@
 //! Everything that happens before a change begins. A refusal here leaves the cluster and the record as they were.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use hibernal_apply::{dropped, in_order, reference};
+use hibernal_apply::in_order;
 use hibernal_bundle::{Blob, Contents, Manifest};
 use hibernal_modules::Modules;
 use hibernal_modules::disk::blocking;
@@ -53,7 +52,7 @@ impl Admission {
         // A cluster that was restored from a backup may lack what the record says that it has.
         let in_place = || async {
             let mut objects = self.clients.objects(name, route.caller()).await?;
-            Ok(objects.first_unapplied(&bundle.manifests, release.version).await?.is_none())
+            Ok(objects.first_unapplied(&in_order(&bundle.manifests), release.version).await?.is_none())
         };
         if record.has(&release) && self.clients.retry(ATTEMPTS, in_place).await? {
             self.modules.import(path, &bundle.index).await?;
@@ -63,7 +62,7 @@ impl Admission {
         let step = self.plan(name, &record, &bundle.manifests, release.version, &route).await?;
         self.modules.import(path, &bundle.index).await?;
         self.history.save_manifests(name, &release, &bundle.manifests).await?;
-        record.pending = Some(Pending { route, release, step, interruptions: 0 });
+        record.pending = Some(Pending::new(route, release, step));
         self.history.save(name, &record).await?;
         Ok(Some(record))
     }
@@ -83,7 +82,7 @@ impl Admission {
         self.require_modules(&manifests, &[]).await?;
         let (route, version) = (Route::Rollback(caller), release.version);
         let step = self.plan(name, &record, &manifests, version, &route).await?;
-        record.pending = Some(Pending { route, release, step, interruptions: 0 });
+        record.pending = Some(Pending::new(route, release, step));
         Ok((record, version))
     }
 
@@ -94,8 +93,7 @@ impl Admission {
         let Step::Apply { dropped, .. } = self.plan(name, &record, &[], release.version, &route).await? else {
             unreachable!("a plan begins with applying")
         };
-        record.commit_removal();
-        record.pending = Some(Pending { route, release, step: Step::Prune { dropped }, interruptions: 0 });
+        record.pending = Some(Pending::new(route, release, Step::Prune { dropped }));
         Ok(record)
     }
 
@@ -122,25 +120,18 @@ impl Admission {
         route: &Route,
     ) -> Result<Step, Error> {
         let installed = self.history.installed(name, record).await?;
-        let dropped = dropped(&installed, manifests);
-        let installed: BTreeMap<_, _> = installed.into_iter().map(|old| (old.key(), reference(&old))).collect();
         let dry_run = || async {
             let (mut objects, mut before) = (self.clients.objects(name, route.caller()).await?, Vec::new());
             objects.try_all(manifests, version).await?;
-            for manifest in in_order(manifests) {
-                // Under an API version that this release adds it would look absent, and an undo would delete it.
-                let known_as =
-                    installed.get(&manifest.key()).filter(|_| manifests.iter().any(|crd| crd.defines(manifest)));
-                before.push(objects.snapshot(known_as.unwrap_or(manifest)).await?);
+            let dropped = objects.dropped(&installed, manifests).await?;
+            for manifest in in_order(manifests).into_iter().chain(&dropped) {
+                before.push(objects.snapshot(manifest).await?);
             }
             for manifest in &dropped {
                 objects.delete(manifest, true).await?;
-                if manifest.is_operator() {
-                    before.push(objects.snapshot(manifest).await?);
-                }
             }
-            Ok(before)
+            Ok(Step::Apply { before, dropped })
         };
-        Ok(Step::Apply { before: self.clients.retry(ATTEMPTS, dry_run).await?, dropped })
+        self.clients.retry(ATTEMPTS, dry_run).await
     }
 }

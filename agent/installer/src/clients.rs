@@ -2,7 +2,7 @@
 //!
 //! | Identity | Used for |
 //! |---|---|
-//! | the daemon's own | reading operators and pull secrets, Events, the installer's token |
+//! | the daemon's own | reading pull secrets, Events, the installer's token |
 //! | the installer ServiceAccount | bundles from the sideload folder and the channel |
 //! | a caller, impersonated | what is left of their push when they have applied it; their rollbacks and removals |
 
@@ -10,10 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::RequestError;
+use hibernal_api::{NAMESPACE, RequestError};
 use hibernal_apply::Objects;
 use hibernal_base::Backoff;
-use hibernal_cluster::NAMESPACE;
 use http::{HeaderName, HeaderValue};
 use k8s_openapi::api::authentication::v1::TokenRequest;
 use kube::config::AuthInfo;
@@ -72,11 +71,26 @@ impl Clients {
 
     /// A bundle's objects, with the rights of `caller`, or of the installer if there is none.
     pub(crate) async fn objects(&self, bundle: &str, caller: Option<&Caller>) -> Result<Objects, Error> {
+        Ok(Objects::new(self.installer(caller).await?, bundle))
+    }
+
+    async fn installer(&self, caller: Option<&Caller>) -> Result<Client, Error> {
         let mut config = Config::clone(&self.config);
         config.auth_info =
             AuthInfo { token: Some(installer_token(&self.daemon()?).await?.into()), ..Default::default() };
         config.headers = caller.map(Caller::impersonation).transpose()?.unwrap_or_default();
-        Ok(Objects::new(connect(config)?, bundle))
+        connect(config)
+    }
+
+    /// Whether a kubelet has ever reported on a Node, as far as the installer may know.
+    pub(crate) async fn sees_a_kubelet(&self) -> Result<bool, Error> {
+        let request = http::Request::get("/api/v1/nodes?limit=20").body(Vec::new()).expect("the path is valid");
+        let nodes = match self.installer(None).await?.request::<Value>(request).await {
+            Err(kube::Error::Api(status)) if status.code == 403 => return Ok(false),
+            answer => answer.map_err(RequestError::to("list the Nodes"))?,
+        };
+        let conditions = nodes["items"].as_array().into_iter().flatten().map(|node| &node["status"]["conditions"]);
+        Ok(conditions.filter_map(Value::as_array).flatten().any(|condition| condition["type"] == "Ready"))
     }
 
     /// Runs `work` once the API server is up, and again whenever an outage made it fail. A failure that a healthy
@@ -119,7 +133,8 @@ impl Clients {
 }
 
 fn connect(config: Config) -> Result<Client, Error> {
-    Ok(Client::try_from(config).map_err(RequestError::to("make a client for the API server"))?)
+    let unusable = |error| Error::Invalid(format!("cannot make a client for the API server: {error:#}"));
+    hibernal_client::connect(&config).map_err(unusable)
 }
 
 async fn post<T: serde::de::DeserializeOwned>(client: &Client, path: &str, body: Value) -> kube::Result<T> {

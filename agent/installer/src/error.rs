@@ -36,7 +36,7 @@ pub enum Error {
 impl Error {
     /// Whether the same request might succeed later.
     pub(crate) fn may_pass(&self) -> bool {
-        matches!(self, Self::Api(RequestError { code: None | Some(401 | 408 | 409 | 429 | 500..), .. }))
+        matches!(self, Self::Api(error) if error.may_pass())
     }
 }
 

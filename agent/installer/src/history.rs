@@ -35,6 +35,10 @@ impl History {
         Self { folder: data_dir.join("bundles"), node: node.into(), writing: Arc::default() }
     }
 
+    pub(crate) fn node(&self) -> &str {
+        &self.node
+    }
+
     pub(crate) fn names(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         let names = entries.filter_map(|entry| entry.file_name().into_string().ok());

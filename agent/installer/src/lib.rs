@@ -18,6 +18,7 @@ mod record;
 mod replication;
 mod rules;
 mod sideload;
+mod switch;
 mod transaction;
 
 pub use backup::Backups;

@@ -4,29 +4,12 @@
 //! also goes into the record. A datastore that has the receipt has all that was written before it. So an object that
 //! an administrator deleted stays deleted, and one that was lost comes back.
 
-use hibernal_api::RequestError;
-use hibernal_apply::{dropped, reference};
-use hibernal_bundle::Manifest;
-use hibernal_cluster::NAMESPACE;
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::Api;
-use kube::api::{Patch, PatchParams};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use hibernal_apply::{APPLY_LIMIT, Receipt, reference};
 
 use crate::record::Record;
 use crate::{Clients, Error, History};
 
 const ATTEMPTS: u32 = 4;
-const KEY: &str = "receipt.json";
-
-/// What the datastore remembers of a bundle.
-#[derive(Default, Serialize, Deserialize)]
-struct Receipt {
-    serial: u64,
-    /// The record may no longer know which objects an old datastore has.
-    objects: Vec<Manifest>,
-}
 
 /// Those of the bundle `name`.
 pub(crate) struct Receipts<'a> {
@@ -70,30 +53,21 @@ impl Receipts<'_> {
         if suspect {
             let (mut objects, mut lost) = (self.clients.objects(name, None).await?, Vec::new());
             // First, so that an operator that was renamed never runs beside its successor.
-            for object in dropped(&self.read().await?.objects, &manifests) {
+            for object in objects.dropped(&self.read().await?.objects, &manifests).await? {
                 objects.delete(&object, false).await?;
             }
             for manifest in &manifests {
-                lost.extend(objects.first_unapplied(std::slice::from_ref(manifest), version).await?.cloned());
+                if !objects.is_applied(manifest, version).await? {
+                    lost.push(manifest.clone());
+                }
             }
-            objects.apply_all(&lost, version).await?;
+            objects.apply_all(&lost, version, APPLY_LIMIT).await?;
         }
-        let receipt = json!(Receipt { serial, objects: manifests.iter().map(reference).collect() });
-        let (metadata, data) = (json!({"name": format!("bundle-{name}")}), json!({KEY: receipt.to_string()}));
-        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
-        let params = PatchParams::apply("hibernald").force();
-        let written = self.api()?.patch(&format!("bundle-{name}"), &params, &Patch::Apply(object)).await;
-        Ok(written.map(drop).map_err(RequestError::to(format!("write the receipt of bundle {name}")))?)
+        let receipt = Receipt { serial, objects: manifests.iter().map(reference).collect() };
+        Ok(receipt.write(self.clients.daemon()?, name).await?)
     }
 
-    /// One that is missing or cannot be read has the serial number 0.
     async fn read(&self) -> Result<Receipt, Error> {
-        let found = self.api()?.get_opt(&format!("bundle-{}", self.name)).await;
-        let found = found.map_err(RequestError::to(format!("read the receipt of bundle {}", self.name)))?;
-        Ok(found.and_then(|map| serde_json::from_str(map.data?.get(KEY)?).ok()).unwrap_or_default())
-    }
-
-    fn api(&self) -> Result<Api<ConfigMap>, Error> {
-        Ok(Api::namespaced(self.clients.daemon()?, NAMESPACE))
+        Ok(Receipt::read(self.clients.daemon()?, self.name).await?)
     }
 }

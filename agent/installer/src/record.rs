@@ -62,13 +62,22 @@ pub(crate) struct Pending {
     pub(crate) step: Step,
     /// How often the daemon has started while this was pending.
     pub(crate) interruptions: u32,
+    /// What the outcome adds if the change holds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) note: Option<String>,
+}
+
+impl Pending {
+    pub(crate) fn new(route: Route, release: Release, step: Step) -> Self {
+        Self { route, release, step, interruptions: 0, note: None }
+    }
 }
 
 /// What is left to do. Each step can be repeated from its beginning.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Step {
-    /// Apply the release and see its operators run. `dropped` is what only the version before it has.
+    /// Apply the release and see its programs work. `dropped` is what only the version before it has.
     Apply { before: Vec<Snapshot>, dropped: Vec<Manifest> },
     /// The release failed: put everything back.
     Undo { before: Vec<Snapshot>, cause: String },
@@ -153,7 +162,7 @@ impl Record {
     }
 
     pub(crate) fn commit_removal(&mut self) {
-        self.removed = self.current.take().map(|current| current.version);
+        self.removed = self.current.take().map(|current| current.version).or(self.removed);
         self.earlier.clear();
     }
 

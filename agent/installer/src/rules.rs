@@ -1,17 +1,18 @@
 //! What a change waits for, prunes or undoes. There is no I/O here.
 //!
 //! ```text
-//! Apply ── operators stay Ready ──> Prune ──> done
-//!   └───── anything else ─────────> Undo ───> done
+//! Apply ── programs stay Ready ──> Prune ──> done
+//!   └───── anything else ────────> Undo ───> done
 //! ```
 //!
 //! The record is saved at each arrow, and the next start resumes at the saved step.
 
 use hibernal_api::WasmOperator;
 use hibernal_api::manage::Outcome;
-use hibernal_apply::Snapshot;
+use hibernal_apply::{Snapshot, Stage, is_working};
 use hibernal_bundle::Manifest;
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::record::{Failure, Pending, Record, Route, Step};
 
@@ -26,21 +27,40 @@ pub(crate) fn may_apply(pending: &Pending) -> Result<(), String> {
     Ok(())
 }
 
-/// The namespaces and names of the operators that must become Ready.
-pub(crate) fn awaited(manifests: &[Manifest], before: &[Snapshot]) -> Vec<(String, String)> {
-    let counts = |new: &&Manifest| new.is_operator() && !before.iter().any(|old| was_failing_as_is(old, new));
-    manifests.iter().filter(counts).map(|operator| (operator.namespace().into(), operator.name().into())).collect()
+/// The programs that must become Ready. One that is `reloaded` has been changed, though its spec has not.
+pub(crate) fn awaited<'m>(manifests: &'m [Manifest], before: &[Snapshot], reloaded: &[&Manifest]) -> Vec<&'m Manifest> {
+    let counts = |new: &&Manifest| {
+        reloaded.contains(new) || !live_before(before, new).is_some_and(|old| was_failing_as_is(old, new))
+    };
+    manifests.iter().filter(|manifest| Stage::of(manifest) == Stage::Program).filter(counts).collect()
 }
 
-/// Whether this operator was failing before the install, which leaves its spec alone. That is not the new
+/// The object as it was before the install, if it existed.
+pub(crate) fn live_before<'s>(before: &'s [Snapshot], manifest: &Manifest) -> Option<&'s Value> {
+    before.iter().find(|snapshot| snapshot.object.key() == manifest.key())?.live.as_ref()
+}
+
+/// Whether this program was failing before the install, which leaves its spec alone. That is not the new
 /// version's fault, and must not keep the bundle from ever being updated.
-fn was_failing_as_is(old: &Snapshot, new: &Manifest) -> bool {
-    let parse = |value| WasmOperator::deserialize(value).ok();
-    let live = old.live.as_ref().filter(|_| old.object.key() == new.key()).and_then(parse);
-    live.zip(parse(new.value())).is_some_and(|(live, new)| {
-        let ready = live.status.as_ref().and_then(|status| status.ready());
-        live.spec == new.spec && ready.is_some_and(|ready| ready.status == "False")
-    })
+fn was_failing_as_is(old: &Value, new: &Manifest) -> bool {
+    let spec = |value| WasmOperator::deserialize(value).ok().map(|operator| operator.spec);
+    let is_same = match new.is_operator() {
+        true => spec(old) == spec(new.value()),
+        false => hibernal_api::includes(&old["spec"], &new.value()["spec"]),
+    };
+    is_same && is_working(new, old) == Some(false)
+}
+
+/// Whether a dropped object goes before the new version is applied. An operator that was renamed must not run beside its
+/// successor, nor a webhook be called that nothing answers. But both stay while they are needed for `finalizing`.
+pub(crate) fn goes_first(dropped: &Manifest, finalizing: bool) -> bool {
+    !finalizing && (dropped.is_operator() || Stage::of(dropped) == Stage::Webhook)
+}
+
+/// Whether it goes before the new version is judged for the last time, as all does that a program may depend on.
+/// A resource could not be brought back whole, so it waits for the verdict, unless `finalizing` needs those others.
+pub(crate) fn goes_before_verdict(dropped: &Manifest, finalizing: bool) -> bool {
+    finalizing || matches!(Stage::of(dropped), Stage::Right | Stage::Binding | Stage::Support)
 }
 
 /// Moves the record on from its pending step, which has ended with `result`. If that ends the change, gives the reason
@@ -70,15 +90,25 @@ pub(crate) fn advance(name: &str, record: &mut Record, result: Result<(), String
             }
             ("BundleUndone", false, reason)
         }
+        Step::Prune { .. } if matches!(pending.route, Route::Removal(_)) => match result {
+            Ok(()) => ("BundleRemoved", true, format!("removed version {version} of {name}")),
+            Err(error) => {
+                let advice = "what it may need is left in place, so remove the bundle again when that is mended";
+                (
+                    "BundleNotRemoved",
+                    false,
+                    format!("version {version} of {name} was removed only in part: {error}; {advice}"),
+                )
+            }
+        },
         Step::Prune { .. } => {
             let (event, done) = match pending.route {
                 Route::Rollback(_) => ("BundleRolledBack", "rolled back to"),
-                Route::Removal(_) => ("BundleRemoved", "removed"),
                 _ => ("BundleInstalled", "installed"),
             };
-            let ok = result.is_ok() || record.current.is_some();
             let left = result.err().map(|error| format!(", but old objects remain: {error}")).unwrap_or_default();
-            (event, ok, format!("{done} version {version} of {name}{left}"))
+            let note = pending.note.map(|note| format!("; {note}")).unwrap_or_default();
+            (event, true, format!("{done} version {version} of {name}{left}{note}"))
         }
     };
     Some((event, record.last.insert(Outcome::new(ok, reason, Some((name, version)))).clone()))
@@ -86,7 +116,7 @@ pub(crate) fn advance(name: &str, record: &mut Record, result: Result<(), String
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::Caller;
@@ -96,7 +126,7 @@ mod tests {
     /// steps the record goes through its file, as it does when the daemon is killed.
     fn run(record: &mut Record, route: Route, version: u64, failures: [&str; 2]) -> Outcome {
         let step = Step::Apply { before: Vec::new(), dropped: Vec::new() };
-        record.pending = Some(Pending { route, release: release(version), step, interruptions: 0 });
+        record.pending = Some(Pending::new(route, release(version), step));
         let ended = failures.into_iter().find_map(|failure| {
             *record = serde_json::from_value(json!(record)).unwrap();
             advance("demo", record, if failure.is_empty() { Ok(()) } else { Err(failure.into()) })
@@ -152,15 +182,19 @@ mod tests {
             live["status"]["conditions"] =
                 json!([{"type": "Ready", "status": ready, "reason": "", "message": "", "lastTransitionTime": since}]);
             let before = [Snapshot { object: manifest(&[]), live: Some(live) }];
-            assert_eq!(awaited(&[manifest(args)], &before).len(), count, "{ready} {args:?}");
+            let manifests = [manifest(args)];
+            assert_eq!(awaited(&manifests, &before, &[]).len(), count, "{ready} {args:?}");
+            assert_eq!(awaited(&manifests, &before, &[&manifests[0]]).len(), 1, "{ready} {args:?}");
         }
     }
 
     #[test]
-    fn what_a_version_drops_is_pruned_in_the_reverse_of_its_order() {
-        let old = [("ConfigMap", "c"), ("WasmOperator", "o"), ("Namespace", "n"), ("Secret", "kept")];
-        let old = old.map(|(kind, name)| Manifest::try_from(object(kind, name, &[])).unwrap());
-        let dropped = hibernal_apply::dropped(&old, &old[3..]);
-        assert_eq!(Vec::from_iter(dropped.iter().map(Manifest::name)), ["o", "c", "n"]);
+    fn an_operator_goes_first_and_a_resource_last_unless_one_must_finalize_the_other() {
+        let dropped =
+            ["WasmOperator", "ServiceAccount", "Pod"].map(|kind| Manifest::try_from(object(kind, "a", &[])).unwrap());
+        let when =
+            |finalizing| dropped.each_ref().map(|it| (goes_first(it, finalizing), goes_before_verdict(it, finalizing)));
+        assert_eq!(when(false), [(true, false), (false, true), (false, false)]);
+        assert_eq!(when(true), [(false, true); 3]);
     }
 }

@@ -13,6 +13,7 @@ use hibernal_base::file::{FileError, write_atomically};
 use hibernal_bundle::os::{EXTENSION, Release};
 use hibernal_bundle::{Trust, read_index};
 use hibernal_modules::disk::blocking;
+use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
 use crate::admission::Retry;
@@ -85,26 +86,38 @@ pub async fn watch_folder(
 }
 
 async fn sideload(path: &Path, data_dir: &Path, installer: &Installer, os: &OsUpdates, retry: Retry) {
-    let (result, stale) = (path.with_added_extension("result"), path.with_added_extension("result"));
+    let device = installer.history.node().to_owned();
+    // The first is the newest of any device. The second stays when the stick goes on to the next.
+    let results = ["result".to_owned(), format!("{device}.result")].map(|end| path.with_added_extension(end));
+    let stale = results.clone();
     // An outcome from another device or another try must not pass for this one's.
-    blocking(move || drop(fs::remove_file(stale))).await;
+    blocking(move || stale.iter().for_each(|path| drop(fs::remove_file(path)))).await;
     let label = format!("{:?}", path.file_name().unwrap_or_default());
     let outcome = match is_system(path) {
         true => os.install(path, false, matches!(retry, Retry::Yes)).await,
         false => installer.install(path, &label, Route::Sideload, retry).await,
     };
     let (bundle, last) = (path.to_owned(), data_dir.join(LAST_RESULT));
+    let report = Report { outcome, device, time: format!("{:.0}", jiff::Timestamp::now()) };
     blocking(move || {
-        write_result(&last, &outcome).unwrap_or_else(|error| tracing::info!("{:?}", error.to_string()));
         // If the stick is gone, the folder under its mount point is no place for the result.
-        if bundle.exists() {
-            write_result(&result, &outcome).unwrap_or_else(|error| tracing::info!("{:?}", error.to_string()));
+        for path in [&last].into_iter().chain(results.iter().rev().filter(|_| bundle.exists())) {
+            write_result(path, &report).unwrap_or_else(|error| tracing::info!("{:?}", error.to_string()));
         }
     })
     .await;
 }
 
-fn write_result(path: &Path, outcome: &Outcome) -> Result<(), FileError> {
+/// What a result file holds. The time is by the device's clock.
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    outcome: Outcome,
+    device: String,
+    time: String,
+}
+
+fn write_result(path: &Path, outcome: &impl Serialize) -> Result<(), FileError> {
     write_atomically(
         path,
         &[serde_json::to_vec_pretty(outcome).expect("an outcome serializes"), vec![b'\n']].concat(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hibernal_api::manage::Outcome;
-use hibernal_apply::{Snapshot, wait_ready};
+use hibernal_apply::{Snapshot, in_order, is_admitted};
 use hibernal_base::Backoff;
 use hibernal_bundle::Manifest;
 use hibernal_modules::Peers;
@@ -13,6 +13,7 @@ use tokio::time::sleep;
 use crate::claims::{Claim, Claims};
 use crate::receipts::Receipts;
 use crate::record::{Pending, Record, Route, Step};
+use crate::switch::{FINALIZING, Switch};
 use crate::{Clients, Error, Events, History, rules};
 
 const APPLY_ATTEMPTS: u32 = 4;
@@ -25,7 +26,7 @@ pub(crate) struct Transactions {
     pub(crate) claims: Claims,
     pub(crate) events: Events,
     pub(crate) peers: Peers,
-    /// How long a new version's operators have to become Ready.
+    /// How long a new version's programs have to become Ready.
     pub(crate) timeout: Duration,
 }
 
@@ -61,14 +62,28 @@ impl Transactions {
         self.peers.share().await;
         loop {
             let pending = record.pending.clone().expect("a change is journalled before it runs");
+            let objects = || self.clients.objects(name, pending.route.caller());
             let result = match &pending.step {
-                Step::Apply { before, dropped } => self.apply(claim, &pending, before, dropped).await,
-                Step::Undo { before, .. } => self.clean_up(name, &pending.route, before, &[]).await,
+                Step::Apply { before, dropped } => {
+                    let applied = self.apply(claim, &pending, before, dropped).await;
+                    applied.map(|note| record.pending = Some(Pending { note, ..pending.clone() }))
+                }
+                Step::Undo { before, .. } if before.is_empty() => Ok(()),
+                Step::Undo { before, .. } => {
+                    self.clients.retry(CLEANUP_ATTEMPTS, || async { Ok(objects().await?.undo(before).await?) }).await
+                }
                 Step::Prune { dropped } => {
                     claim.unmix();
-                    let pruned = self.clean_up(name, &pending.route, &[], dropped).await;
-                    let receipts = Receipts { clients: &self.clients, history: &self.history, name };
-                    record.serial = receipts.write_next(&record, pending.interruptions > 0).await;
+                    let (dropped, patience) = (Vec::from_iter(dropped), self.timeout.min(FINALIZING));
+                    let prune = || async { Ok(objects().await?.prune(&dropped, patience).await?) };
+                    let pruned = self.clients.retry(CLEANUP_ATTEMPTS, prune).await;
+                    // A removal counts only once it is whole, so that it can be asked for again.
+                    let is_removal = matches!(pending.route, Route::Removal(_));
+                    (is_removal && pruned.is_ok()).then(|| record.commit_removal());
+                    if !is_removal || pruned.is_ok() {
+                        let receipts = Receipts { clients: &self.clients, history: &self.history, name };
+                        record.serial = receipts.write_next(&record, pending.interruptions > 0).await;
+                    }
                     pruned
                 }
             };
@@ -96,15 +111,16 @@ impl Transactions {
         pending: &Pending,
         before: &[Snapshot],
         dropped: &[Manifest],
-    ) -> Result<(), Error> {
+    ) -> Result<Option<String>, Error> {
         rules::may_apply(pending).map_err(Error::Invalid)?;
         let (name, version) = (claim.name(), pending.release.version);
         let manifests = self.history.manifests(name, &pending.release).await?;
         let objects = || self.clients.objects(name, pending.route.caller());
-        let pushed = matches!(pending.route, Route::Push(_));
-        if pushed {
-            let gap =
-                || async { Ok(objects().await?.first_unapplied(&manifests, version).await?.map(Manifest::to_string)) };
+        let is_pushed = matches!(pending.route, Route::Push(_));
+        if is_pushed {
+            let mut due = in_order(&manifests);
+            due.retain(|manifest| !is_admitted(&manifests, manifest));
+            let gap = || async { Ok(objects().await?.first_unapplied(&due, version).await?.map(Manifest::to_string)) };
             if pending.interruptions == 0 || self.clients.retry(APPLY_ATTEMPTS, gap).await?.is_some() {
                 self.claims.await_push(name).await;
             }
@@ -113,44 +129,9 @@ impl Transactions {
                 return Err(Error::Invalid(format!("the push ended before {object} was applied")));
             }
         }
-        let operators = rules::awaited(&manifests, before);
-        let switch = || async {
-            let mut objects = objects().await?;
-            // First, so that an operator that was renamed never runs beside its successor.
-            for operator in dropped.iter().filter(|manifest| manifest.is_operator()) {
-                objects.delete(operator, false).await?;
-            }
-            if !pushed {
-                objects.apply_all(&manifests, version).await?;
-            }
-            claim.unmix();
-            Ok(wait_ready(&self.clients.daemon()?, &operators, self.timeout).await?)
-        };
-        self.clients.retry(APPLY_ATTEMPTS, switch).await
-    }
-
-    /// Restores and deletes all that it can. One object that it may not touch does not keep it from the others.
-    async fn clean_up(
-        &self,
-        name: &str,
-        route: &Route,
-        restore: &[Snapshot],
-        delete: &[Manifest],
-    ) -> Result<(), Error> {
-        if restore.is_empty() && delete.is_empty() {
-            return Ok(());
-        }
-        let pass = || async {
-            let (mut objects, mut errors) = (self.clients.objects(name, route.caller()).await?, Vec::new());
-            for snapshot in restore {
-                errors.extend(objects.restore(snapshot).await.err());
-            }
-            for manifest in delete {
-                errors.extend(objects.delete(manifest, false).await.err());
-            }
-            errors.into_iter().map(Error::from).max_by_key(Error::may_pass).map_or(Ok(()), Err)
-        };
-        self.clients.retry(CLEANUP_ATTEMPTS, pass).await
+        let (clients, manifests, timeout) = (&self.clients, &manifests[..], self.timeout);
+        let switch = Switch { clients, claim, manifests, version, before, dropped, is_pushed, timeout };
+        clients.retry(APPLY_ATTEMPTS, || async { switch.run(objects().await?).await }).await
     }
 }
 
@@ -167,7 +148,7 @@ mod tests {
         let (events, peers) = (Events::new(clients.clone(), "a"), Peers::default());
         let transactions = Transactions { history, clients, claims, events, peers, timeout: Duration::ZERO };
         let step = Step::Apply { before: Vec::new(), dropped: Vec::new() };
-        let pending = Some(Pending { route: Route::Sideload, release: release(2), step, interruptions: 5 });
+        let pending = Some(Pending { interruptions: 5, ..Pending::new(Route::Sideload, release(2), step) });
 
         let outcome =
             transactions.run(transactions.claims.take("demo").unwrap(), Record { pending, ..after(&[1]) }).await;

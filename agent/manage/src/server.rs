@@ -145,6 +145,9 @@ impl Upkeep {
                 match &outcome {
                     Ok(address) => tracing::info!("the management API is registered at {address}"),
                     Err(error) if elsewhere => tracing::info!("the management API: {error}"),
+                    Err(error) if nodes.is_starting() => {
+                        tracing::info!("the management API is not registered yet: {error}")
+                    }
                     Err(error) => tracing::warn!("the management API is not registered: {error}"),
                 }
                 reported = Some(outcome);

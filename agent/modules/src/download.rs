@@ -64,13 +64,21 @@ impl Downloads {
         Turn { digest, _pin: self.quota.pin([digest]), _lock: lock.lock_owned().await }
     }
 
+    fn part(&self, digest: Digest) -> PathBuf {
+        self.folder.join(format!("{}.part", digest.hex()))
+    }
+
+    /// How many bytes of an unfinished download are there.
+    pub(crate) async fn received(&self, digest: Digest) -> u64 {
+        fs::metadata(self.part(digest)).await.map_or(0, |metadata| metadata.len())
+    }
+
     /// Downloads at most `limit` bytes, and returns a file with the turn's digest, which the caller moves or deletes.
     pub async fn download(&self, turn: &Turn, url: &Url, headers: &HeaderMap, limit: u64) -> Result<PathBuf, Error> {
         let _slot = self.slots.acquire().await;
         let folder = &self.folder;
         fs::create_dir_all(folder).await.map_err(FileError::on("create", folder))?;
-        let part = folder.join(format!("{}.part", turn.digest.hex()));
-        let length = || async { fs::metadata(&part).await.map_or(0, |metadata| metadata.len()) };
+        let (part, length) = (self.part(turn.digest), || self.received(turn.digest));
         let (mut backoff, mut furthest, mut started_over) = (Backoff::up_to(Duration::MAX), length().await, false);
         loop {
             let offset = length().await;

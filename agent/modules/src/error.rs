@@ -32,6 +32,9 @@ pub enum Error {
     /// Trying again will not change this.
     #[error("cannot download {url}: {cause}")]
     Download { url: String, cause: String },
+    /// Another login or a new token may change this.
+    #[error("cannot download {url}: {cause}")]
+    Unauthorized { url: String, cause: String },
     #[error("{url} has digest {actual}, not the expected {expected}")]
     WrongDigest { url: String, expected: Digest, actual: Digest },
     #[error("{0}")]

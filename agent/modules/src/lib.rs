@@ -12,6 +12,7 @@ mod quota;
 mod registry;
 mod replicas;
 mod resolve;
+mod retry_after;
 mod store;
 mod tags;
 pub mod web;

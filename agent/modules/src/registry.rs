@@ -17,7 +17,10 @@ use crate::web::{Web, document, refused};
 const OLDER_LAYERS: [&str; 2] =
     ["application/vnd.wasm.content.layer.v1+wasm", "application/vnd.module.wasm.content.layer.v1+wasm"];
 const MANIFESTS: &str = "application/vnd.oci.image.manifest.v1+json, application/vnd.oci.image.index.v1+json, \
-                         application/vnd.docker.distribution.manifest.v2+json";
+                         application/vnd.docker.distribution.manifest.v2+json, \
+                         application/vnd.docker.distribution.manifest.list.v2+json";
+/// How many manifests of an index, and of the indexes in it, are looked at.
+const MAX_MANIFESTS: usize = 8;
 
 /// One repository, and the permission to pull from it once that has been asked for.
 pub(crate) struct Repository<'a> {
@@ -52,20 +55,26 @@ impl<'a> Repository<'a> {
     pub(crate) async fn module(&mut self) -> Result<Digest, Error> {
         let name = self.reference.digest().or(self.reference.tag()).unwrap_or("latest").to_owned();
         let url = self.url("manifests", &name);
-        let mut manifest = self.manifest(&name).await?;
-        if let Some(platforms) = manifest["manifests"].as_array() {
-            let wasm =
-                platforms.iter().find(|entry| entry["platform"]["architecture"] == "wasm" || platforms.len() == 1);
-            let digest = wasm.and_then(|entry| entry["digest"].as_str()?.parse::<Digest>().ok());
-            manifest = self
-                .manifest(&digest.ok_or_else(|| refused(&url, "its index has no wasm platform"))?.to_string())
-                .await?;
+        let (mut candidates, mut problem) = (vec![name], "its index has no wasm platform".to_owned());
+        for _ in 0..MAX_MANIFESTS {
+            let Some(name) = candidates.pop() else { break };
+            let manifest = self.manifest(&name).await?;
+            candidates.extend(wasm_entries(&manifest).iter().rev().map(Digest::to_string));
+            let is_wasm =
+                |layer: &&Value| OLDER_LAYERS.iter().chain([&WASM_LAYER]).any(|kind| layer["mediaType"] == *kind);
+            match manifest["layers"].as_array().map(|layers| Vec::from_iter(layers.iter().filter(is_wasm))).as_deref() {
+                Some([layer]) => return Ok(layer["digest"].as_str().unwrap_or_default().parse()?),
+                None if manifest["manifests"].is_array() => {}
+                _ => problem = format!("it is not a Wasm artifact, which has one {WASM_LAYER} layer"),
+            }
         }
-        let is_wasm = |layer: &&Value| OLDER_LAYERS.iter().chain([&WASM_LAYER]).any(|kind| layer["mediaType"] == *kind);
-        match manifest["layers"].as_array().into_iter().flatten().filter(is_wasm).collect::<Vec<_>>()[..] {
-            [layer] => Ok(layer["digest"].as_str().unwrap_or_default().parse()?),
-            _ => Err(refused(&url, format!("it is not a Wasm artifact, which has one {WASM_LAYER} layer"))),
-        }
+        Err(refused(&url, problem))
+    }
+
+    /// Gets a new token.
+    pub(crate) async fn renew(&mut self) -> Result<(), Error> {
+        self.headers.clear();
+        self.module().await.map(drop)
     }
 
     async fn manifest(&mut self, name: &str) -> Result<Value, Error> {
@@ -125,6 +134,18 @@ impl<'a> Repository<'a> {
     }
 }
 
+/// The entries of an index that may be Wasm, those that say so first.
+fn wasm_entries(index: &Value) -> Vec<Digest> {
+    let entries = index["manifests"].as_array().map_or(&[][..], Vec::as_slice);
+    let says_so = |entry: &&Value| {
+        let starts = |field, start| entry["platform"][field].as_str().is_some_and(|text: &str| text.starts_with(start));
+        starts("architecture", "wasm") || starts("os", "wasi")
+    };
+    let is_open = |entry: &&Value| !says_so(entry) && (entry["platform"].is_null() || entries.len() == 1);
+    let candidates = entries.iter().filter(says_so).chain(entries.iter().filter(is_open));
+    candidates.filter_map(|entry| entry["digest"].as_str()?.parse().ok()).collect()
+}
+
 /// Where a Bearer challenge says to ask for a token.
 fn token_url(headers: &HeaderMap) -> Option<Url> {
     let values = headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
@@ -141,6 +162,18 @@ fn token_url(headers: &HeaderMap) -> Option<Url> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_index_gives_its_wasm_entries_before_those_with_no_platform() {
+        let platforms = [None, Some(("linux", "amd64")), Some(("unknown", "unknown")), Some(("wasi", "wasm32"))];
+        let entry = |(at, platform): (u8, Option<(&str, &str)>)| {
+            let platform =
+                platform.map(|(os, architecture)| serde_json::json!({"os": os, "architecture": architecture}));
+            serde_json::json!({"digest": Digest::of(&[at]), "platform": platform})
+        };
+        let index = serde_json::json!({"manifests": Vec::from_iter((0..).zip(platforms).map(entry))});
+        assert_eq!(wasm_entries(&index), [Digest::of(&[3]), Digest::of(&[0])]);
+    }
 
     #[test]
     fn a_bearer_challenge_leads_to_its_token_service() {

@@ -7,13 +7,14 @@ use hibernal_api::{ModuleSource, RequestError};
 use hibernal_base::Digest;
 use hibernal_base::file::persist;
 use hibernal_bundle::limits;
-use hibernal_bundle::oci::{Reference, docker_login, parse_reference};
+use hibernal_bundle::oci::{Reference, docker_logins, parse_reference};
 use http::HeaderMap;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
 use url::Url;
 
 use crate::disk::{blocking, read_json, write_json};
+use crate::quota::Pin;
 use crate::registry::Repository;
 use crate::tags::{self, Resolved};
 use crate::{Downloads, Error, Replicas};
@@ -97,17 +98,18 @@ impl Resolver {
         }
 
         let pulled = async {
-            let plain_http = self.plain_http_registries.iter().any(|host| host == reference.registry());
-            let login = self.login(source, requester.namespace, &reference).await?;
-            let mut repository = Repository::new(&self.downloads.web, reference.clone(), plain_http, login)?;
-            let module = repository.module().await?;
-            if let Some(expected) = expected.filter(|expected| *expected != module) {
-                return Err(Error::Invalid(format!(
-                    "{url} holds the module {module}, but spec.module.digest is {expected}"
-                )));
+            let (logins, unusable) = self.logins(source, requester.namespace, &reference).await;
+            let mut logins = logins.into_iter();
+            let mut pulled = self.pull_as(&reference, logins.next(), expected).await;
+            // A registry answers a wrong login with 401, 403 or 404.
+            while let (Err(Error::Download { .. } | Error::Unauthorized { .. }), Some(login)) = (&pulled, logins.next())
+            {
+                pulled = self.pull_as(&reference, Some(login), expected).await;
             }
-            let _pin = self.replicas.quota.pin([module]);
-            self.fetch(module, &repository.url("blobs", &module.to_string()), &repository.headers).await?;
+            let (module, _pin) = match (pulled, unusable) {
+                (Err(Error::Download { .. } | Error::Unauthorized { .. }), Some(secret)) => return Err(secret),
+                (pulled, _) => pulled?,
+            };
             write_json(path, &Resolved { revision, module }).await?;
             Ok(module)
         };
@@ -129,28 +131,64 @@ impl Resolver {
         Some(found)
     }
 
-    /// The first login for this registry in the operator's pull secrets.
-    async fn login(
+    async fn pull_as(
+        &self,
+        reference: &Reference,
+        login: Option<String>,
+        expected: Option<Digest>,
+    ) -> Result<(Digest, Pin), Error> {
+        let plain_http = self.plain_http_registries.iter().any(|host| host == reference.registry());
+        let mut repository = Repository::new(&self.downloads.web, reference.clone(), plain_http, login)?;
+        let module = repository.module().await?;
+        if let Some(expected) = expected.filter(|expected| *expected != module) {
+            return Err(Error::Invalid(format!(
+                "oci://{reference} holds the module {module}, but spec.module.digest is {expected}"
+            )));
+        }
+        let (pin, url, mut reached) =
+            (self.replicas.quota.pin([module]), repository.url("blobs", &module.to_string()), None);
+        loop {
+            let fetched = self.fetch(module, &url, &repository.headers).await;
+            // A token may last for less time than a slow link needs. It is renewed for as long as that helps.
+            let received = Some(self.downloads.received(module).await);
+            if !matches!(fetched, Err(Error::Unauthorized { .. }))
+                || std::mem::replace(&mut reached, received) >= received
+            {
+                return fetched.map(|module| (module, pin));
+            }
+            repository.renew().await?;
+        }
+    }
+
+    /// The logins for this registry in the operator's pull secrets, in their order, and why one of those is of no use.
+    async fn logins(
         &self,
         source: &ModuleSource,
         namespace: &str,
         reference: &Reference,
-    ) -> Result<Option<String>, Error> {
-        for name in source.pull_secrets.iter().map(|secret| &secret.name) {
-            let invalid = |problem| Error::Invalid(format!("the pull secret {name:?} {problem}"));
-            // The name goes into a request path, which must not leave the operator's namespace.
-            if !hibernal_base::name::is_subdomain(name) {
-                return Err(invalid("is not a Secret's name"));
-            }
-            let secret = Api::<Secret>::namespaced(self.client.clone(), namespace).get(name).await;
-            let data =
-                secret.map_err(RequestError::to(format!("read the pull secret {name:?}")))?.data.unwrap_or_default();
-            let login = data.get(".dockerconfigjson").and_then(|config| docker_login(&config.0, reference).ok());
-            let problem = "has no valid .dockerconfigjson; make it with `kubectl create secret docker-registry`";
-            if let Some(login) = login.ok_or_else(|| invalid(problem))? {
-                return Ok(Some(login));
+    ) -> (Vec<String>, Option<Error>) {
+        let (mut logins, mut unusable) = (Vec::new(), None);
+        for secret in &source.pull_secrets {
+            match self.logins_in(namespace, &secret.name, reference).await {
+                Ok(found) => logins.extend(found),
+                Err(error) => unusable = unusable.or(Some(error)),
             }
         }
-        Ok(None)
+        (logins, unusable)
+    }
+
+    async fn logins_in(&self, namespace: &str, name: &str, reference: &Reference) -> Result<Vec<String>, Error> {
+        let invalid = |problem| Error::Invalid(format!("the pull secret {name:?} {problem}"));
+        // The name goes into a request path, which must not leave the operator's namespace.
+        if !hibernal_base::name::is_subdomain(name) {
+            return Err(invalid("is not a Secret's name"));
+        }
+        let secret = Api::<Secret>::namespaced(self.client.clone(), namespace).get(name).await;
+        let data = secret.map_err(RequestError::to(format!("read the pull secret {name:?}")))?.data.unwrap_or_default();
+        let config = data.get(".dockerconfigjson").or(data.get(".dockercfg"));
+        let logins = config.and_then(|config| docker_logins(&config.0, reference).ok());
+        logins.ok_or_else(|| {
+            invalid("has no valid .dockerconfigjson; make it with `kubectl create secret docker-registry`")
+        })
     }
 }

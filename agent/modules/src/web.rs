@@ -12,13 +12,16 @@ use http::{HeaderMap, StatusCode};
 use hyper_util::client::proxy::matcher::Matcher;
 use ipnet::IpNet;
 use reqwest::{Certificate, Client, Response, redirect};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use url::{Host, Url};
 
 use crate::Error;
 use crate::disk::blocking;
+use crate::retry_after::Holds;
 
 const REDIRECTS: usize = 10;
+/// How often a busy server is asked again at once, and the longest pause that is waited out for that.
+const RETRIES: (usize, Duration) = (2, Duration::from_secs(60));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a server may be silent, and how long all of a small document may take.
 const SILENCE: Duration = Duration::from_secs(60);
@@ -29,6 +32,7 @@ const DOCUMENT_LIMIT: usize = 1 << 20;
 pub struct Web {
     allowed: Vec<IpNet>,
     authorities: Vec<Certificate>,
+    holds: Holds,
 }
 
 impl Web {
@@ -40,15 +44,14 @@ impl Web {
                 _ => return Err(Error::Invalid(format!("{} holds no PEM certificate", path.display()))),
             }
         }
-        Ok(Self { allowed, authorities })
+        Ok(Self { allowed, authorities, holds: Holds::default() })
     }
 
     /// Sends a GET and follows redirects, though never from HTTPS to HTTP. The answer may have any status.
     pub async fn get(&self, first: &Url, mut headers: HeaderMap) -> Result<Response, Error> {
         let mut url = first.clone();
         for _ in 0..=REDIRECTS {
-            let request = self.client_for(&url).await?.get(url.clone()).headers(headers.clone());
-            let response = request.send().await.map_err(|error| unreachable(&url, root_cause(&error)))?;
+            let response = self.get_once(&url, &headers).await?;
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
             let Some(location) = location else { return Ok(response) };
             let next = location.to_str().ok().and_then(|location| url.join(location).ok());
@@ -62,6 +65,24 @@ impl Web {
             url = next;
         }
         Err(refused(first, format!("it redirects more than {REDIRECTS} times")))
+    }
+
+    /// No request goes to a server before the time that it has asked for.
+    async fn get_once(&self, url: &Url, headers: &HeaderMap) -> Result<Response, Error> {
+        let mut retries = 0..RETRIES.0;
+        loop {
+            match self.holds.left(url) {
+                left if left > RETRIES.1 => {
+                    return Err(unreachable(url, "the server has asked for a pause, by Retry-After"));
+                }
+                left => sleep(left).await,
+            }
+            let request = self.client_for(url).await?.get(url.clone()).headers(headers.clone());
+            let response = request.send().await.map_err(|error| unreachable(url, root_cause(&error)))?;
+            if !self.holds.note(url, response.status(), response.headers()) || retries.next().is_none() {
+                return Ok(response);
+            }
+        }
     }
 
     /// A client for one request. It connects to the addresses that were checked here, and resolves nothing itself,
@@ -118,6 +139,7 @@ pub(crate) fn successful(url: &Url, response: Response) -> Result<Response, Erro
     match status {
         _ if status.is_success() => Ok(response),
         StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => Err(unreachable(url, cause)),
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Error::Unauthorized { url: shown(url), cause }),
         _ if status.is_server_error() => Err(unreachable(url, cause)),
         _ => Err(refused(url, cause)),
     }

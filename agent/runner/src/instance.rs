@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hibernal_api::{Failure, Reason};
-use hibernal_gateway::{Gateway, Upstream};
+use hibernal_gateway::{Gateway, Upstream, Verdict};
 use hibernal_net::{Network, Policy};
 use hibernal_sandbox::{End, Guest, Launch};
 use hibernal_scheduler::{Entry, Request, Schedule};
@@ -37,6 +37,7 @@ pub struct Instance {
     driver: JoinHandle<Exit>,
     health: watch::Receiver<Health>,
     fault: watch::Receiver<Option<hibernal_gateway::Error>>,
+    verdict: Verdict,
     /// The number, in the operator's log, of this guest's first line.
     first_line: u64,
     /// Keeps its files up to date.
@@ -137,6 +138,7 @@ impl Starter {
             driver,
             health,
             fault,
+            verdict: Verdict::Allowed,
             first_line,
             mounts,
             _helpers: cancel_helpers,
@@ -159,12 +161,23 @@ impl Instance {
             lost = self.running.gateway.keep_leases() => Some(Failure::new(Reason::LeaseLost, format!("the operator was stopped: {lost}"))),
             Ok(()) = self.health.changed() => None,
             Ok(()) = self.fault.changed() => None,
+            () = self.running.gateway.verdict_changed(&self.verdict) => {
+                self.verdict = self.running.gateway.verdict();
+                None
+            }
         }
     }
 
     pub fn health(&self) -> Health {
         let fault = self.fault.borrow().as_ref().map(gateway_failure);
-        fault.map_or_else(|| self.health.borrow().clone(), Health::Troubled)
+        let blocked = if let Verdict::Blocked(right) = &self.verdict { Some(right) } else { None };
+        let trouble = fault.or(blocked.map(|right| Failure::new(Reason::Forbidden, right)));
+        trouble.map_or_else(|| self.health.borrow().clone(), Health::Troubled)
+    }
+
+    /// A right that it has been refused, and seems to do without.
+    pub fn note(&self) -> Option<String> {
+        if let Verdict::Note(right) = &self.verdict { Some(right.clone()) } else { None }
     }
 
     /// The cause of the guest's end and its last output. A backtrace goes to its log.
@@ -184,7 +197,8 @@ impl Instance {
             }
         };
         let words = if words.is_empty() { String::new() } else { format!(". Its last output: {}", words.join(" | ")) };
-        Failure::new(reason, format!("the operator {end}{words}"))
+        let refusal = self.running.gateway.latest_refusal().map(|right| format!(". Before that, {right}"));
+        Failure::new(reason, format!("the operator {end}{}{words}", refusal.unwrap_or_default()))
     }
 
     pub fn tune(&self, tuning: Tuning) {

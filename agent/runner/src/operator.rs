@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use futures::future::BoxFuture;
 use hibernal_api::manage::InstanceStatus;
-use hibernal_api::{OperatorId, RESTARTED_AT, WasmOperator, WasmOperatorSpec, WasmOperatorStatus};
+use hibernal_api::{OperatorId, RELOADED_AT, RESTARTED_AT, WasmOperator, WasmOperatorSpec, WasmOperatorStatus};
 use hibernal_gateway::Identity;
 use hibernal_ingress::{Exposure, Owner};
 use hibernal_swap::Account;
@@ -48,6 +48,7 @@ pub struct Desired {
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) restarted_at: Option<String>,
+    pub(crate) reloaded_at: Option<String>,
     /// Why the spec could not be read in full.
     pub(crate) invalid: Option<String>,
 }
@@ -58,9 +59,11 @@ impl Desired {
         let WasmOperator { metadata, spec, invalid, .. } = resource;
         let referred = spec.env.iter().any(|var| var.value_from.as_ref().is_some_and(|from| from.field_ref.is_some()))
             || spec.volumes.iter().any(|volume| volume.downward_api.is_some() || volume.projected.is_some());
+        let annotation = |key| metadata.annotations.as_ref().and_then(|all| all.get(key).cloned());
         Self {
             generation: metadata.generation,
-            restarted_at: metadata.annotations.as_ref().and_then(|all| all.get(RESTARTED_AT).cloned()),
+            restarted_at: annotation(RESTARTED_AT),
+            reloaded_at: annotation(RELOADED_AT),
             labels: metadata.labels.filter(|_| referred).unwrap_or_default(),
             annotations: metadata.annotations.filter(|_| referred).unwrap_or_default(),
             spec,
@@ -70,8 +73,12 @@ impl Desired {
 
     /// Whether this asks for anything that `other` did not.
     pub fn differs_from(&self, other: &Self) -> bool {
-        (self.generation, &self.restarted_at, &self.labels, &self.annotations)
-            != (other.generation, &other.restarted_at, &other.labels, &other.annotations)
+        (self.generation, &self.labels, &self.annotations) != (other.generation, &other.labels, &other.annotations)
+            || self.restarts(other)
+    }
+
+    fn restarts(&self, other: &Self) -> bool {
+        (&self.restarted_at, &self.reloaded_at) != (&other.restarted_at, &other.reloaded_at)
     }
 
     /// Whether a guest that was started for `other` can go on. Its tuning and its selector change in place.
@@ -81,7 +88,7 @@ impl Desired {
         adjusted.node_selector = self.spec.node_selector.clone();
         adjusted.idle = self.spec.idle.clone();
         adjusted.resources.limits.cpu = self.spec.resources.limits.cpu.clone();
-        adjusted == self.spec && self.restarted_at == other.restarted_at && self.invalid.is_none()
+        adjusted == self.spec && !self.restarts(other) && self.invalid.is_none()
     }
 }
 
@@ -142,6 +149,11 @@ impl Operator {
     /// How often it has ended by itself.
     pub fn restarts(&self) -> u32 {
         self.report.lock().summary().1
+    }
+
+    /// Whether its status says that it is Ready.
+    pub fn is_ready(&self) -> bool {
+        self.report.lock().status.ready().is_some_and(|ready| ready.status == "True")
     }
 
     /// Where it is in its life.

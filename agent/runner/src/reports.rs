@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::api_server::ApiServer;
-use crate::operator::Operator;
+use crate::operator::{Desired, Operator};
 use crate::status::Readiness;
 
 const WRITERS: usize = 4;
@@ -33,11 +33,12 @@ impl Reports {
         (reports, waiting.for_each_concurrent(WRITERS, move |operator| write(api.clone(), operator, queue.clone())))
     }
 
-    /// Says how the operator fares under the spec of `generation`.
-    pub fn send(&self, operator: &Arc<Operator>, generation: Option<i64>, readiness: Readiness) {
+    /// Says how the operator fares under `desired`.
+    pub fn send(&self, operator: &Arc<Operator>, desired: &Desired, readiness: Readiness) {
         let failed = matches!(readiness, Readiness::Failed(_));
         let mut report = operator.report.lock();
-        match report.set(generation, readiness) {
+        report.reloaded(&desired.reloaded_at);
+        match report.set(desired.generation, readiness) {
             Some(new) if failed => tracing::warn!("{}: {}: {}", operator.key(), new.reason, new.message),
             Some(new) => tracing::info!("{}: {}", operator.key(), new.message),
             None => {}
@@ -74,7 +75,8 @@ async fn write(server: Arc<ApiServer>, operator: Arc<Operator>, queue: mpsc::Unb
             record_event(&server, &operator.id, warning, &ready.reason, &ready.message).await;
         }
     } else {
-        tracing::debug!("{}: cannot write the status: {:?}", operator.key(), written.map(Result::err));
+        let cause = written.ok().and_then(Result::err).map_or("no answer".into(), |error| hibernal_api::cause(&error));
+        tracing::debug!("{}: cannot write the status: {cause}", operator.key());
         tokio::time::sleep(RETRY).await;
         let mut report = operator.report.lock();
         report.unsent = true;

@@ -1,12 +1,13 @@
 //! What an operator's status says, and what of that is news.
 
-use hibernal_api::{Failure, READY, Reason, Termination, WasmOperatorStatus};
+use hibernal_api::{Failure, READY, REFUSAL_NOTE, Reason, Termination, WasmOperatorStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 /// What an operator's status should say.
 #[derive(Clone)]
 pub enum Readiness {
-    Ready,
+    /// With a note on a right that it lacks, if any.
+    Ready(Option<String>),
     /// Not Ready, and nothing is wrong.
     Waiting(Failure),
     Failed(Failure),
@@ -41,6 +42,14 @@ impl Report {
         self.status.module_digest = Some(digest);
     }
 
+    /// Notes which reload the next report is about.
+    pub fn reloaded(&mut self, at: &Option<String>) {
+        // A patch of the status cannot remove a field.
+        if at.is_some() && self.status.reloaded_at != *at {
+            (self.status.reloaded_at, self.unsent) = (at.clone(), true);
+        }
+    }
+
     /// Notes an end that nobody asked for, for the next report.
     pub fn ended(&mut self, failure: &Failure) {
         self.status.restarts = self.status.restarts.saturating_add(1);
@@ -53,8 +62,9 @@ impl Report {
     pub fn set(&mut self, generation: Option<i64>, readiness: Readiness) -> Option<&Condition> {
         self.warning = matches!(readiness, Readiness::Failed(_));
         let (status, Failure { reason, message }) = match readiness {
-            Readiness::Ready => {
-                ("True", Failure { reason: Reason::Running, message: "the operator is running".into() })
+            Readiness::Ready(note) => {
+                let note = note.map(|note| format!("{REFUSAL_NOTE}{note}")).unwrap_or_default();
+                ("True", Failure::new(Reason::Running, format!("the operator is running{note}")))
             }
             Readiness::Waiting(cause) | Readiness::Failed(cause) => ("False", cause),
         };
@@ -83,14 +93,14 @@ mod tests {
     #[test]
     fn a_status_that_says_the_same_is_not_written_again() {
         let mut first = Report::new(WasmOperatorStatus::default());
-        assert!(first.set(Some(1), Readiness::Ready).is_some());
+        assert!(first.set(Some(1), Readiness::Ready(None)).is_some());
         assert!(first.unsent && first.eventful);
 
         let mut after_restart = Report::new(first.status);
-        after_restart.set(Some(1), Readiness::Ready);
+        after_restart.set(Some(1), Readiness::Ready(None));
         assert!(!after_restart.unsent && !after_restart.eventful);
 
-        after_restart.set(Some(2), Readiness::Ready);
+        after_restart.set(Some(2), Readiness::Ready(None));
         assert!(after_restart.unsent && !after_restart.eventful);
     }
 }

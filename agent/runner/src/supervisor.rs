@@ -65,8 +65,8 @@ struct Supervisor {
 /// Returns when the resource is gone. A panic costs only this operator a restart.
 pub async fn supervise(services: Arc<Services>, operator: Arc<Operator>) {
     let report = |failure| {
-        let generation = operator.desired.borrow().as_ref().and_then(|desired| desired.generation);
-        services.reports.send(&operator, generation, Readiness::Failed(failure));
+        let desired = operator.desired.borrow().clone();
+        desired.inspect(|desired| services.reports.send(&operator, desired, Readiness::Failed(failure)));
         *operator.phase.lock() = Phase::BackingOff;
     };
     restart_after_panics(|| follow(services.clone(), operator.clone()), report).await;
@@ -114,7 +114,7 @@ async fn follow(services: Arc<Services>, operator: Arc<Operator>) {
 
 impl Supervisor {
     fn report(&self, readiness: Readiness) {
-        self.services.reports.send(&self.operator, self.desired.generation, readiness);
+        self.services.reports.send(&self.operator, &self.desired, readiness);
     }
 
     /// Takes up a new spec with a clean record.
@@ -141,7 +141,7 @@ impl Supervisor {
                 true => Failure::new(Reason::Compiling, "the module is being compiled"),
                 false => Failure::new(Reason::Starting, "the operator is starting"),
             };
-            services.reports.send(&operator, desired.generation, Readiness::Waiting(progress));
+            services.reports.send(&operator, &desired, Readiness::Waiting(progress));
         };
         let start = async {
             let on_compile = || {
@@ -200,7 +200,7 @@ impl Supervisor {
             }
             match instance.health() {
                 Health::Troubled(failure) => self.report(Readiness::Failed(failure)),
-                Health::Well if proven => self.report(Readiness::Ready),
+                Health::Well if proven => self.report(Readiness::Ready(instance.note())),
                 Health::Unready(cause) if proven => self.report(Readiness::Waiting(cause)),
                 Health::Well | Health::Unready(_) | Health::Starting => {}
             }

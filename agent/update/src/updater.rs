@@ -83,7 +83,7 @@ impl Updater {
             std::mem::take(&mut self.moved).then(|| backoff.reset());
             let pause = backoff.pause();
             let idle = outcome.as_ref().is_ok_and(|idle| *idle);
-            if let Err(error) = outcome.map_err(|error| format!("{error}: {}", error.root_cause()))
+            if let Err(error) = outcome.map_err(|error| hibernal_api::explain(&*error))
                 && pause == LAST_PAUSE
                 && error != complaint
             {

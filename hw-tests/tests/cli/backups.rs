@@ -37,7 +37,7 @@ async fn appliance() -> Result<(Device, mpsc::Receiver<Request>)> {
 async fn a_backup_has_the_datastore_bundles_and_modules_and_only_an_administrator_backs_up_or_resets() -> Result<()> {
     isolated(async || {
         let (device, requests) = appliance().await?;
-        let (admin, module, out) = (&device.admin, saying("hello"), device.path("shed.tar.gz"));
+        let (admin, module, out) = (&device.admin, saying("hello"), device.path("new/shed.tar.gz"));
         let operator = stored(Operator::new("default", "a", ""), &module).manifest();
         admin.run(&["push", &device.bundle("fleet", "site", 1, &module, &[operator]).await?]).await?.ok()?;
 

@@ -169,9 +169,11 @@ async fn a_support_bundle_holds_no_secret(device: &Device) -> Result<()> {
     let crashing = Operator::new("other", "crashing", &url).apply(&device.cluster).await?;
     crashing.not_ready(&device.cluster, "HUSH-printed").await?;
 
-    for (name, flags, part) in
-        [("all.tar.gz", "-A", "Trapped"), ("logs.tar.gz", "--logs", "connecting with [redacted]")]
-    {
+    for (name, flags, part) in [
+        ("all.tar.gz", "-A", "Trapped"),
+        ("new/plain.tar.gz", "--request-timeout=70s", "Trapped"),
+        ("logs.tar.gz", "--logs", "connecting with [redacted]"),
+    ] {
         let archive = device.path(name);
         admin.run(&["support-bundle", "--out", &archive, flags]).await?.says(name)?;
         let mut tar = Command::new("tar");

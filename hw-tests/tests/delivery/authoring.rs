@@ -81,7 +81,7 @@ async fn a_mistake_names_its_file_and_leaves_the_old_bundle() -> Result<()> {
     for (inputs, file, cause) in [
         ("--module a.wasm typo.yaml", "typo.yaml", r#"unknown field "spec.idle.polcy""#),
         ("--module a.wasm short.yaml", "short.yaml", "is not a digest"),
-        ("--module a.wasm ring.yaml short.yaml", "short.yaml", "already defined in ring.yaml"),
+        ("--module a.wasm ring.yaml short.yaml", "short.yaml", "replaces its namesake in ring.yaml"),
         ("--module a.wasm absent.yaml", "absent.yaml", "No such file"),
         ("--module a.wasm empty.yaml", "empty.yaml", "no objects"),
         ("--module page.wasm ring.yaml", "page.wasm", "not a WebAssembly"),

@@ -58,5 +58,10 @@ async fn a_device_follows_its_channel_through_an_outage_and_past_a_forgery() -> 
     assert_eq!(downloads, 3, "each bundle is downloaded once: {:?}", server.requests());
     assert!(files_under(&site.host.data_dir().join("downloads")).is_empty());
     assert_has(publish(&site, &releases[0]).await.unwrap_err().to_string(), "offers version 2 of ring already");
+    let typo = site.workstation.command("publish next.hib stabel")?.stdin(std::process::Stdio::null()).output()?;
+    assert_has(
+        String::from_utf8(typo.stderr)?,
+        "starts a new channel in stabel, which no device polls until it is told to. Did you mean stable?",
+    );
     Ok(())
 }

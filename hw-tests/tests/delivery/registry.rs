@@ -3,12 +3,17 @@
 use std::fs;
 use std::net::Ipv4Addr;
 use std::process::Command;
-use std::time::UNIX_EPOCH;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use bytes::Bytes;
 use hibernal_hw_tests::{Authority, Guest, Operator, Port, Process, Ring, cache_dir, digest, output, repository};
 use http::{Response, StatusCode, header};
+use parking_lot::Mutex;
 use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair};
 use rustls::pki_types::pem::PemObject;
@@ -16,8 +21,8 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use crate::server::{Server, status};
-use crate::support::{DEMO, Site, assert_has, sleeper};
+use crate::server::{Server, ranged, status};
+use crate::support::{DEMO, Site, assert_has, case, padded, sleeper};
 
 const LOGIN: &str = "robot:open sesame";
 /// That login, with bcrypt.
@@ -192,4 +197,96 @@ async fn a_tag_keeps_its_meaning_until_the_operator_is_restarted() -> Result<()>
     drop(registry);
     restart(&site, "offline").await?;
     site.started("second", 2).await
+}
+
+#[tokio::test]
+async fn each_pull_secret_is_tried_and_a_manifest_list_gives_its_wasm_entry() -> Result<()> {
+    let mut site = Site::new().await?;
+    let authority = site.go_online()?;
+    site.restart().await?;
+    site.cluster.namespace("default").await?;
+    let passwords = json!({"htpasswd": {"realm": "origin", "path": site.workstation.write("htpasswd", HTPASSWD)?}});
+    let (private, public) =
+        (Registry::start(&site, Some(&authority), passwords).await?, Registry::start(&site, None, Value::Null).await?);
+    site.workstation
+        .write("config.json", json!({"auths": {&private.host: {"auth": BASE64_STANDARD.encode(LOGIN)}}}).to_string())?;
+    let modules = [sleeper("private"), sleeper("listed")];
+    for (module, registry, flag) in
+        [(&modules[0], &private, "--ca-file ca.crt"), (&modules[1], &public, "--plain-http")]
+    {
+        site.workstation.write("a.wasm", module)?;
+        site.workstation.hibernal(&format!("publish a.wasm oci://{}/site/ring:v1 {flag}", registry.host)).await?;
+    }
+    for (name, password) in [("expired", "wrong"), ("renewed", "open sesame")] {
+        let (server, password) = (format!("--docker-server={}", private.host), format!("--docker-password={password}"));
+        site.cluster
+            .kubectl(&["create", "secret", "docker-registry", name, &server, "--docker-username=robot", &password])
+            .await?;
+    }
+    let curl = async |tag: &str, args: &[&str]| {
+        let mut command = Command::new("curl");
+        command
+            .args(["-fsS", "--noproxy", "*"])
+            .args(args)
+            .arg(format!("http://{}/v2/site/ring/manifests/{tag}", public.host));
+        output(command).await
+    };
+    let manifest = curl("v1", &["-HAccept: application/vnd.oci.image.manifest.v1+json"]).await?;
+    let list = fs::read_to_string(case("docker-manifest-list/list.json"))?;
+    let list = list.replace("DIGEST", &digest(manifest.as_bytes())).replace("SIZE", &manifest.len().to_string());
+    curl(
+        "listed",
+        &["-XPUT", "-HContent-Type: application/vnd.docker.distribution.manifest.list.v2+json", "-d", &list],
+    )
+    .await?;
+    site.flag("--plain-http-registry", &public.host);
+    site.restart().await?;
+
+    for (name, registry, label) in [("pull-secrets", &private, "private"), ("docker-manifest-list", &public, "listed")]
+    {
+        let operator = fs::read_to_string(case(&format!("{name}/operator.yaml")))?.replace("REGISTRY", &registry.host);
+        site.kubectl(&format!("apply -f {}", site.workstation.write("operator.yaml", operator)?.display())).await?;
+        site.started(label, 1).await?;
+    }
+    Ok(())
+}
+
+/// No registry can be told to do these on cue, so this one is a mock.
+#[tokio::test]
+async fn a_download_outlasts_its_tokens_and_waits_when_it_is_asked_to() -> Result<()> {
+    const PART: usize = 40_000;
+    let mut site = Site::new().await?;
+    let (authority, module) = (site.go_online()?, Bytes::from(padded(sleeper("slow"), 100_000)));
+    site.restart().await?;
+    let manifest = json!({"layers": [{"mediaType": "application/wasm", "digest": digest(&module)}]}).to_string();
+    // Each token is good for one part of the module.
+    let (parts, times, blob) = (AtomicUsize::new(0), Arc::new(Mutex::new(Vec::new())), module.clone());
+    let seen = times.clone();
+    let server = Server::start(&authority, Ipv4Addr::LOCALHOST, move |request| {
+        let (token, headers) = (parts.load(SeqCst).to_string(), request.headers());
+        let challenge =
+            format!(r#"Bearer realm="https://{}/token""#, headers[header::HOST].to_str().unwrap_or_default());
+        let with =
+            |code, name, value: &str| Response::builder().status(code).header(name, value).body(Bytes::new()).unwrap();
+        seen.lock().push(Instant::now());
+        std::future::ready(match request.uri().path() {
+            _ if seen.lock().len() == 1 => with(429, header::RETRY_AFTER, "3"),
+            "/token" => Response::new(json!({"token": token}).to_string().into()),
+            _ if headers.get(header::AUTHORIZATION).is_none_or(|given| *given != format!("Bearer {token}")) => {
+                with(401, header::WWW_AUTHENTICATE, &challenge)
+            }
+            path if path.contains("/manifests/") => Response::new(manifest.clone().into()),
+            _ => {
+                parts.fetch_add(1, SeqCst);
+                ranged(&request, blob.clone()).map(|body| body.slice(..PART.min(body.len())))
+            }
+        })
+    })
+    .await?;
+    Operator::new(DEMO, "a", &format!("oci://{}/site/a:v1", server.address)).apply(&site.cluster).await?;
+    site.runs("a", &module).await?;
+    let times = times.lock();
+    assert!(times[1] - times[0] >= Duration::from_secs(3), "it asked again after {:?}", times[1] - times[0]);
+    assert!(!site.host.log().contains("DownloadFailed"));
+    Ok(())
 }

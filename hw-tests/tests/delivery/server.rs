@@ -124,7 +124,7 @@ pub fn status(code: StatusCode) -> Response<Bytes> {
     Response::builder().status(code).body(Bytes::new()).expect("the head is valid")
 }
 
-fn ranged(request: &Request<Bytes>, file: Bytes) -> Response<Bytes> {
+pub fn ranged(request: &Request<Bytes>, file: Bytes) -> Response<Bytes> {
     let range = request.headers().get(header::RANGE).and_then(|range| range.to_str().ok());
     let start = range.and_then(|range| range.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok());
     let response = match start {

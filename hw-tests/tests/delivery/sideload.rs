@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use hibernal_hw_tests::{Guest, Ring, files_under};
+use hibernal_hw_tests::{ControlPlane, Guest, Host, NODE_NAME, Ring, files_under};
 use serde_json::{Value, json};
 
-use crate::support::{DEMO, Site, Workstation, assert_has, config, from_store, module_path, sleeper, stored};
+use crate::support::{DEMO, Site, Workstation, assert_has, config, from_store, module_path, sleeper, stored, trapping};
 
 /// All that an install could change: the store's and the record's files, and the versions of the objects.
 async fn state(site: &Site) -> Result<(Vec<(PathBuf, SystemTime)>, Vec<Value>)> {
@@ -196,10 +196,7 @@ async fn keys_are_trusted_by_flag_alone_and_can_be_rotated() -> Result<()> {
 #[tokio::test]
 async fn the_previous_version_returns_when_the_new_module_does_not_run() -> Result<()> {
     let mut site = Site::start().await?;
-    let (good, bad) = (
-        sleeper("good"),
-        wat::parse_str(r#"(module (memory (export "memory") 1) (func (export "_start") unreachable))"#)?,
-    );
+    let (good, bad) = (sleeper("good"), trapping());
     let first = [stored("a", &good).manifest(), stored("dropped", &good).manifest(), config("settings", 1)];
     site.sideload(&site.workstation.bundle("demo", 1, &[&good], &first).await?, true).await?;
     site.cluster.apply(&config("by-hand", 0)).await?;
@@ -227,4 +224,23 @@ async fn the_previous_version_returns_when_the_new_module_does_not_run() -> Resu
     site.runs("a", &sleeper("v2")).await?;
     assert!(site.cluster.get(&first[1]).await.is_err());
     Ok(())
+}
+
+#[tokio::test]
+async fn a_stick_keeps_the_result_of_each_device_that_it_visits() -> Result<()> {
+    let (mut site, began) = (Site::start().await?, jiff::Timestamp::now() - jiff::SignedDuration::from_secs(1));
+    site.plug("a.hib", &site.workstation.bundle("demo", 1, &[], &[config("settings", 1)]).await?)?;
+    site.result("a.hib", true).await?;
+    let (mut other, cluster) = (Host::new(&site.cluster)?, ControlPlane::start().await?);
+    (other.kubeconfig, other.node_name) = (cluster.kubeconfig().into(), "shed".into());
+    other.args = vec!["--sideload-dir".into(), site.stick.clone().into()];
+    site.host.kill();
+    other.launch()?;
+    site.result("a.hib.shed", false).await?;
+    for (device, ok) in [(NODE_NAME, true), ("shed", false)] {
+        let result: Value = serde_json::from_slice(&fs::read(site.stick.join(format!("a.hib.{device}.result")))?)?;
+        assert_eq!((&result["device"], &result["ok"]), (&json!(device), &json!(ok)));
+        assert!(serde_json::from_value::<jiff::Timestamp>(result["time"].clone())? >= began);
+    }
+    site.result("a.hib", false).await.map(drop)
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use hibernal_hw_tests::{Authority, ControlPlane, Guest, Host, Operator, digest, dist, eventually, output};
+use hibernal_hw_tests::{Authority, ControlPlane, Guest, Host, Operator, digest, dist, eventually, output, repository};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -59,6 +59,17 @@ impl Workstation {
         }
         self.write("objects.yaml", objects.iter().map(|object| format!("---\n{object}\n")).collect::<String>())?;
         self.hibernal(&format!("{words} objects.yaml")).await?;
+        Ok(fs::read(self.path("out.hib"))?)
+    }
+
+    /// The bundle `case`, of these files in `hw-tests/fixtures/cases`.
+    pub async fn case(&self, version: u64, module: Option<&[u8]>, files: &[&str]) -> Result<Vec<u8>> {
+        let mut command =
+            self.command(&format!("bundle create --key site.key --out out.hib --name case --version {version}"))?;
+        command
+            .args(module.map(|module| self.write("0.wasm", module)).transpose()?)
+            .args(files.iter().map(|it| case(it)));
+        output(command).await?;
         Ok(fs::read(self.path("out.hib"))?)
     }
 
@@ -127,6 +138,23 @@ impl Site {
         Ok(reason)
     }
 
+    /// Sideloads these objects as the bundle `demo`.
+    pub async fn install(&self, version: u64, modules: &[&[u8]], objects: &[Value], ok: bool) -> Result<String> {
+        self.sideload(&self.workstation.bundle("demo", version, modules, objects).await?, ok).await
+    }
+
+    /// Runs the CLI as the cluster's administrator.
+    pub async fn hibernal(&self, words: &str) -> Result<String> {
+        let mut command = self.workstation.command(words)?;
+        command.env("KUBECONFIG", self.cluster.kubeconfig());
+        output(command).await
+    }
+
+    /// Runs kubectl likewise.
+    pub async fn kubectl(&self, words: &str) -> Result<String> {
+        self.cluster.kubectl(&Vec::from_iter(words.split_whitespace())).await
+    }
+
     /// Waits for an Event with this reason, and with `text` in its message.
     pub async fn event(&self, reason: &str, text: &str) -> Result<()> {
         eventually(&format!("a {reason} Event with {text:?}"), async || {
@@ -182,6 +210,24 @@ impl Site {
     pub fn has_module(&self, module: &[u8]) -> bool {
         module_path(&self.host.data_dir(), module).exists()
     }
+}
+
+/// A file of a case from the field.
+pub fn case(file: &str) -> PathBuf {
+    repository().join("hw-tests/fixtures/cases").join(file)
+}
+
+/// An object in [`DEMO`], with these further fields.
+pub fn object(api_version: &str, kind: &str, name: &str, mut fields: Value) -> Value {
+    (fields["apiVersion"], fields["kind"]) = (api_version.into(), kind.into());
+    (fields["metadata"]["name"], fields["metadata"]["namespace"]) = (name.into(), DEMO.into());
+    fields
+}
+
+/// A module that fails at once.
+pub fn trapping() -> Vec<u8> {
+    wat::parse_str(r#"(module (memory (export "memory") 1) (func (export "_start") unreachable))"#)
+        .expect("it is a module")
 }
 
 pub fn hex_digest(bytes: &[u8]) -> String {

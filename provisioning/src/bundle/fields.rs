@@ -60,10 +60,7 @@ fn built_in(manifest: &Manifest) -> Option<Result<Value>> {
 
 /// The schema from the kind's definition, if the bundle or Hibernal has one.
 fn defined(manifest: &Manifest, bundled: &[Manifest]) -> Option<Result<Value>> {
-    let own = [hibernal_api::WasmOperator::crd()]
-        .into_iter()
-        .filter_map(|crd| serde_json::to_value(crd).ok()?.try_into().ok());
-    let own: Vec<Manifest> = own.collect();
+    let own = Manifest::try_from(serde_json::json!(hibernal_api::WasmOperator::crd())).ok();
     let definition = bundled.iter().chain(&own).find(|definition| definition.defines(manifest))?;
     let wanted = manifest.group_version().1;
     let version = definition.value()["spec"]["versions"].as_array()?.iter().find(|version| version["name"] == wanted);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, IsTerminal, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use hibernal_base::file::folder_of;
 use indicatif::HumanBytes;
 
@@ -112,13 +112,7 @@ pub fn confirm(loses: &str, yes: bool) -> Result<()> {
         return Ok(());
     }
     ensure!(io::stdin().is_terminal(), "this would overwrite {loses}; add --yes to go ahead");
-    terminal::note(&format!("This overwrites {loses}. Type yes to go ahead:"));
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer).context("cannot read the answer")?;
-    if !answer.trim().eq_ignore_ascii_case("yes") {
-        bail!("nothing was written");
-    }
-    Ok(())
+    terminal::confirm(&format!("This overwrites {loses}."))
 }
 
 fn offsets(image: &Patched) -> impl Iterator<Item = u64> {

@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use hibernal_base::Digest;
-use hibernal_bundle::{Contents, SigningKey, limits};
+use hibernal_bundle::{Contents, SigningKey};
 use tempfile::NamedTempFile;
 
 use super::settings::{Language, Project};
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", env = "HIBERNAL_KEY")]
     key: Option<PathBuf>,
     /// The bundle's version [default: the time in seconds, if anything has changed]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=limits::VERSION))]
+    #[arg(long, value_name = "N", value_parser = bundle::parse_version)]
     version: Option<u64>,
     /// Include native code for these processors [default: the project's setting]
     #[arg(long, value_name = "TARGETS", value_delimiter = ',')]
@@ -72,7 +72,7 @@ pub fn run(args: Args) -> Result<()> {
                 .iter()
                 .map(|code| &code.engine)
                 .eq(&Compiler::new(args.hibernald.clone())?.engines(&precompile)?)
-            && *manifests == bundle::read_manifests(&Vec::from_iter(&files), &[(digest, &module)], false)?)
+            && *manifests == bundle::read_manifests(&Vec::from_iter(&files), &[(digest, &module)], None, false)?)
     };
     let (version, news) = match &last {
         Some(last) if is_current(last)? => {
@@ -94,6 +94,7 @@ pub fn run(args: Args) -> Result<()> {
                 hibernald: args.hibernald,
                 skip_field_check: args.skip_field_check,
                 files,
+                default_namespace: None,
             })?;
             (version, "")
         }

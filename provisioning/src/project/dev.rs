@@ -64,7 +64,7 @@ struct Session {
 /// Runs until it is interrupted, and then puts the operators back as they were.
 pub async fn run(clusters: &Clusters, args: Args) -> Result<()> {
     let project = Project::around(&args.folder)?;
-    let (cluster, kubeconfig) = clusters.only().await?;
+    let (cluster, kubeconfig) = clusters.only()?;
     cluster.client.apiserver_version().await.map_err(|error| cluster.diagnose(error))?;
     let scratch = project.scratch()?;
     let lock = fs::File::create(scratch.join("dev.lock"))?;
@@ -146,7 +146,8 @@ impl Session {
         let built = built.await??;
         let digest = Digest::of_file(&built)?;
         let module = self.modules.join(format!("{}.wasm", digest.hex()));
-        let manifests = bundle::read_manifests(&Vec::from_iter(&project.manifests()?), &[(digest, &built)], false)?;
+        let manifests =
+            bundle::read_manifests(&Vec::from_iter(&project.manifests()?), &[(digest, &built)], None, false)?;
         if manifests == self.applied {
             terminal::note("nothing has changed");
             return Ok(());

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use hibernal_base::Digest;
-use hibernal_bundle::oci::{WASM_LAYER, docker_login, parse_reference};
+use hibernal_bundle::oci::{WASM_LAYER, docker_logins, parse_reference};
 use hibernal_bundle::{Blob, Error, read_text};
 use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::manifest::OCI_IMAGE_MEDIA_TYPE;
@@ -127,7 +127,8 @@ fn login(access: &Access, reference: &Reference) -> Result<RegistryAuth> {
         return Ok(RegistryAuth::Anonymous);
     };
     let unreadable = || format!("{} holds no usable login for {}", path.display(), reference.registry());
-    let Some(login) = docker_login(read_text(&path, TEXT_LIMIT)?.as_bytes(), reference).with_context(unreadable)?
+    let Some(login) =
+        docker_logins(read_text(&path, TEXT_LIMIT)?.as_bytes(), reference).with_context(unreadable)?.into_iter().next()
     else {
         return Ok(RegistryAuth::Anonymous);
     };

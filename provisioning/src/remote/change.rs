@@ -1,5 +1,7 @@
 //! `hibernal restart`, `hibernal rollback` and `hibernal rm`
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, ensure};
 use hibernal_api::RESTARTED_AT;
 use http::Method;
@@ -12,6 +14,9 @@ use crate::cluster::{Cluster, Clusters};
 use crate::names::Target;
 use crate::output::{Change, Output};
 use crate::{names, terminal};
+
+/// A request that has failed after this long had reached the device.
+const LONG_REQUEST: Duration = Duration::from_secs(30);
 
 /// Start operators afresh
 #[derive(clap::Args)]
@@ -128,9 +133,15 @@ async fn remove(cluster: &Cluster, target: &Target) -> Result<bool> {
             Err(error) => Err(cluster.diagnose(error)),
         },
         Target::Bundle(name) => {
+            let (_waiting, began) = (terminal::spinner(&cluster.label("removing")), Instant::now());
             match cluster.ask::<Value>(Method::DELETE, &format!("/bundles/{name}"), Vec::new()).await {
                 Ok(_) => Ok(true),
                 Err(DeviceError::NotFound(_)) => Ok(false),
+                // The API server ends a request after a minute, and finalizers may take longer.
+                Err(DeviceError::Unavailable(_)) if began.elapsed() >= LONG_REQUEST => {
+                    let outcome = cluster.settled_bundle(name).await?.last.context("the device reports no outcome")?;
+                    if outcome.ok { Ok(true) } else { Err(anyhow::Error::msg(outcome.reason)) }
+                }
                 Err(error) => Err(error.into()),
             }
         }

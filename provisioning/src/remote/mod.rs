@@ -6,6 +6,7 @@ mod device;
 mod list;
 mod logs;
 mod os;
+mod preview;
 mod project;
 mod push;
 mod recovery;

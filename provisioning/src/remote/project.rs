@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use hibernal_bundle::{Contents, SigningKey};
 
-use super::push::{install, read};
+use super::preview::Preview;
+use super::push::{push_bundle, read};
 use super::upload::{Source, upload};
 use crate::cluster::{Cluster, Clusters};
-use crate::names::Target;
 use crate::output::{Change, Output};
 use crate::project::Project;
 use crate::terminal;
@@ -18,7 +18,7 @@ use crate::terminal;
 const READY_LIMIT: Duration = Duration::from_secs(600);
 
 /// Pushes the project that the current folder is in.
-pub async fn push(clusters: &Clusters, output: Output) -> Result<()> {
+pub async fn push(clusters: &Clusters, output: Output, preview: Preview) -> Result<()> {
     let project = Project::around(Path::new(".")).context("name a bundle or a module to push")?;
     let file = project.bundle();
     let built = file.metadata().and_then(|metadata| metadata.modified());
@@ -40,14 +40,13 @@ pub async fn push(clusters: &Clusters, output: Output) -> Result<()> {
              For rollback and precompiled code, build with --key",
         );
         let target = format!("project/{}", project.name);
-        clusters
-            .each(async |cluster| Ok(vec![Change::new(&target, loosely(cluster, &module, &contents).await)]))
-            .await?
+        let push = async |cluster: &Cluster| match preview.is_on() {
+            true => preview.bundle(cluster, &contents, false).await,
+            false => Ok(vec![Change::new(&target, loosely(cluster, &module, &contents).await)]),
+        };
+        clusters.each(push).await?
     } else {
-        let target = Target::Bundle(project.name);
-        clusters
-            .each(async |cluster| Ok(vec![Change::new(&target, install(cluster, &bundle, &contents).await)]))
-            .await?
+        clusters.each(async |cluster| push_bundle(cluster, &bundle, &contents, preview).await).await?
     };
     results.print_changes(output)
 }
@@ -60,8 +59,7 @@ async fn loosely(cluster: &Cluster, module: &Source, contents: &Contents) -> Res
     hibernal_apply::apply(&cluster.client, contents).await?;
 
     let _waiting = terminal::spinner(&cluster.label("waiting for the operator"));
-    let operators = contents.manifests.iter().filter(|manifest| manifest.is_operator());
-    let operators: Vec<_> = operators.map(|operator| (operator.namespace().into(), operator.name().into())).collect();
+    let operators: Vec<_> = contents.manifests.iter().filter(|manifest| manifest.is_operator()).collect();
     hibernal_apply::wait_ready(&cluster.client, &operators, READY_LIMIT).await?;
     Ok(format!("version {} applied", contents.index.version))
 }

@@ -10,6 +10,7 @@ use hibernal_base::Digest;
 use hibernal_bundle::{Contents, limits};
 use serde_json::{Map, Value, json};
 
+use super::preview::Preview;
 use super::rollout::{Rollout, Wait};
 use super::upload::{Source, upload};
 use crate::cluster::{Cluster, Clusters};
@@ -24,6 +25,8 @@ pub struct Args {
     file: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    preview: Preview,
     #[command(flatten)]
     module: ModuleArgs,
 }
@@ -41,7 +44,7 @@ struct ModuleArgs {
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
     env: Vec<(String, String)>,
     /// Only store the module, for a manifest of your own to name by digest within the hour
-    #[arg(long, conflicts_with_all = ["name", "service_account", "env", "timeout", "no_wait"])]
+    #[arg(long, conflicts_with_all = ["name", "service_account", "env", "timeout", "no_wait", "dry_run", "diff"])]
     upload_only: bool,
     #[command(flatten)]
     wait: Wait,
@@ -53,20 +56,17 @@ fn parse_variable(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// Runs the command.
-pub async fn run(clusters: &Clusters, Args { file, output, module }: Args) -> Result<()> {
+pub async fn run(clusters: &Clusters, Args { file, output, preview, module }: Args) -> Result<()> {
     let Some(file) = file else {
         ensure!(module == ModuleArgs::default(), "the options given are for a module; name its file");
-        return super::project::push(clusters, output).await;
+        return super::project::push(clusters, output, preview).await;
     };
     let reading = terminal::spinner("reading");
     let (source, bundle) = read(&file).with_context(|| format!("cannot push {}", file.display()))?;
     drop(reading);
     let results = if let Some(contents) = bundle {
         ensure!(module == ModuleArgs::default(), "{} is a bundle; the options given are for a module", file.display());
-        let target = Target::Bundle(contents.index.name.clone());
-        clusters
-            .each(async |cluster| Ok(vec![Change::new(&target, install(cluster, &source, &contents).await)]))
-            .await?
+        clusters.each(async |cluster| push_bundle(cluster, &source, &contents, preview).await).await?
     } else if module.upload_only {
         let store = async |cluster: &Cluster| {
             let stored = upload(cluster, &source, async || Ok(())).await;
@@ -79,9 +79,15 @@ pub async fn run(clusters: &Clusters, Args { file, output, module }: Args) -> Re
     } else {
         let name = module.name.clone().map_or_else(|| name_after(&file), Ok)?;
         let target = Target::Operator(name.clone());
-        clusters
-            .each(async |cluster| Ok(vec![Change::new(&target, deploy(cluster, &source, &name, &module).await)]))
-            .await?
+        let push = async |cluster: &Cluster| {
+            if !preview.is_on() {
+                return Ok(vec![Change::new(&target, deploy(cluster, &source, &name, &module).await)]);
+            }
+            let rollout = Rollout::prepare(cluster, &name).await?;
+            let (before, after) = rollout.rehearse(|spec| edit(spec, &source, &module)).await?;
+            Ok(vec![preview.change(&target, before.as_ref(), Some(&after))])
+        };
+        clusters.each(push).await?
     };
     results.print_changes(output)
 }
@@ -113,8 +119,20 @@ fn name_after(file: &Path) -> Result<String> {
     names::parse(&stem).map_err(|cause| anyhow!("{cause}; name the operator with --name"))
 }
 
-/// Pushes a bundle, and says what came of it.
-pub async fn install(cluster: &Cluster, source: &Source, contents: &Contents) -> Result<String> {
+/// Pushes a bundle, and says what came of it, or would.
+pub async fn push_bundle(
+    cluster: &Cluster,
+    source: &Source,
+    contents: &Contents,
+    preview: Preview,
+) -> Result<Vec<Change>> {
+    if preview.is_on() {
+        return preview.bundle(cluster, contents, true).await;
+    }
+    Ok(vec![Change::new(Target::Bundle(contents.index.name.clone()), install(cluster, source, contents).await)])
+}
+
+async fn install(cluster: &Cluster, source: &Source, contents: &Contents) -> Result<String> {
     // An unreachable cluster, or one without hibernald, should say so and not fail on its first manifest.
     cluster.ask::<Value>(http::Method::GET, "", Vec::new()).await?;
     let checking = terminal::spinner(&cluster.label("checking manifests"));
@@ -125,16 +143,19 @@ pub async fn install(cluster: &Cluster, source: &Source, contents: &Contents) ->
     Ok(format!("version {} {}", contents.index.version, if changed { "installed" } else { "was installed already" }))
 }
 
+/// The fields of an operator's `spec` that a push of a module replaces.
+fn edit(spec: &Value, source: &Source, args: &ModuleArgs) -> Map<String, Value> {
+    let mut fields = Map::new();
+    fields.insert("module".into(), json!({"digest": source.digest}));
+    fields.extend(args.service_account.as_ref().map(|account| ("serviceAccountName".into(), json!(account))));
+    if !args.env.is_empty() {
+        fields.insert("env".into(), with_variables(&spec["env"], &args.env));
+    }
+    fields
+}
+
 async fn deploy(cluster: &Cluster, source: &Source, name: &str, args: &ModuleArgs) -> Result<String> {
-    let edit = |spec: &Value| {
-        let mut fields = Map::new();
-        fields.insert("module".into(), json!({"digest": source.digest}));
-        fields.extend(args.service_account.as_ref().map(|account| ("serviceAccountName".into(), json!(account))));
-        if !args.env.is_empty() {
-            fields.insert("env".into(), with_variables(&spec["env"], &args.env));
-        }
-        fields
-    };
+    let edit = |spec: &Value| edit(spec, source, args);
     // Tried first, so that a user who may not change the operator does not upload in vain.
     Rollout::prepare(cluster, name).await?.rehearse(edit).await?;
     upload(cluster, source, async || Ok(())).await?;

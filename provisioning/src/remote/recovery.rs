@@ -1,7 +1,7 @@
 //! `hibernal backup` and `hibernal reset`.
 
 use std::io::{self, Read, Seek};
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 
 use anyhow::{Context, Result, ensure};
 use futures::AsyncReadExt;
@@ -25,7 +25,7 @@ pub struct BackupArgs {
     /// The server's name [default: the context's]
     #[arg(value_parser = names::parse)]
     node: Option<String>,
-    /// The file to write, or a folder to write it in [default: NODE-TIME.tar.gz]
+    /// The file to write, or a folder to write it in; a new one ends in / [default: NODE-TIME.tar.gz]
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
 }
@@ -51,8 +51,11 @@ pub async fn backup(clusters: &Clusters, args: BackupArgs) -> Result<()> {
         let (node, now) = (args.node.clone().map_or_else(context, Ok)?, jiff::Timestamp::now());
         let usual = format!("{node}-{}.tar.gz", now.strftime("%Y%m%dT%H%M%SZ"));
         let out = match &args.out {
-            Some(folder) if folder.is_dir() => folder.join(usual),
-            Some(_) if cluster.one_of_several => anyhow::bail!("with several contexts, --out must be a folder"),
+            Some(folder)
+                if folder.is_dir() || cluster.one_of_several || folder.to_string_lossy().ends_with(is_separator) =>
+            {
+                folder.join(usual)
+            }
             file => file.clone().unwrap_or(usual.into()),
         };
         ensure!(!out.exists(), "{} exists; name another file with --out", out.display());
@@ -66,6 +69,7 @@ pub async fn backup(clusters: &Clusters, args: BackupArgs) -> Result<()> {
 
 async fn download(cluster: &Cluster, description: Description, out: &Path) -> Result<()> {
     let unwritable = || format!("cannot write {}", out.display());
+    std::fs::create_dir_all(folder_of(out)).with_context(unwritable)?;
     let partial = tempfile::NamedTempFile::new_in(folder_of(out)).with_context(unwritable)?;
     let mut archive = Writer::new(io::BufWriter::new(partial), &description).with_context(unwritable)?;
     let path = format!("/hosts/{}/backup", description.device);

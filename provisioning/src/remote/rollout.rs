@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use hibernal_api::{PREVIOUS_MODULE, WasmOperator};
+use hibernal_bundle::Manifest;
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Map, Value, json};
@@ -65,8 +66,9 @@ impl<'a> Rollout<'a> {
     }
 
     /// Asks the API server whether it would accept the change. `edit` gives the spec's fields to replace.
-    pub async fn rehearse(&self, edit: impl Fn(&Value) -> Map<String, Value>) -> Result<()> {
-        self.write(&edit(self.spec()), true).await.map(drop)
+    /// Gives the operator as it is, and as it would be.
+    pub async fn rehearse(&self, edit: impl Fn(&Value) -> Map<String, Value>) -> Result<(Option<Value>, Value)> {
+        Ok((self.before.as_ref().map(|before| json!(before)), json!(self.write(&edit(self.spec()), true).await?)))
     }
 
     /// Makes the change, waits for its result, and says what was done.
@@ -90,8 +92,8 @@ impl<'a> Rollout<'a> {
 
         let _waiting = terminal::spinner(&self.cluster.label("waiting for the operator"));
         let timeout = wait.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let operator = [(self.cluster.namespace.clone(), self.name.to_owned())];
-        match (hibernal_apply::wait_ready(&self.cluster.client, &operator, timeout).await, changed) {
+        let operator = Manifest::try_from(json!(after)).map_err(anyhow::Error::msg)?;
+        match (hibernal_apply::wait_ready(&self.cluster.client, &[&operator], timeout).await, changed) {
             (Ok(()), _) => Ok(done),
             (Err(cause), None) => bail!("{done}, but {cause}; see `hibernal logs {}`", self.name),
             (Err(cause), Some(before)) => Err(match self.undo(before, &after, &fields).await {

@@ -9,7 +9,8 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use hibernal_api::manage::API_SERVICE_PATH;
 use hibernal_api::{AnyJson, WasmOperator};
-use kube::Resource;
+use kube::api::ListParams;
+use kube::{Api, Resource};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -19,7 +20,7 @@ use crate::cluster::{Cluster, Clusters, Scope};
 use crate::output::to_json;
 use crate::terminal::{self, explain, inert};
 
-/// Gather a device's state, without secrets, into an archive for a bug report
+/// Gather a device's state, without secrets, into an archive for a bug report. Without -n, it covers every namespace if you may read them
 #[derive(clap::Args)]
 pub struct Args {
     /// The archive to write [default: hibernal-support-TIME.tar.gz]
@@ -42,7 +43,7 @@ pub async fn run(clusters: &Clusters, args: Args) -> Result<()> {
     let out = args.out.clone().unwrap_or_else(default);
     ensure!(!out.exists(), "{} exists; name another file with --out", out.display());
 
-    let results = clusters.each(async |cluster| gather(cluster, &args).await).await?;
+    let results = clusters.each(async |cluster| gather(cluster, &args, clusters.namespace.is_some()).await).await?;
     let mut files = Files::new();
     for (position, (context, gathered)) in results.successes().enumerate() {
         // A context's name is free text; numbering keeps two that look alike apart.
@@ -59,9 +60,13 @@ pub async fn run(clusters: &Clusters, args: Args) -> Result<()> {
 }
 
 /// Fails if the operators cannot be listed. Any other gap is noted, and the rest is gathered.
-async fn gather(cluster: &Cluster, args: &Args) -> Result<Files> {
+async fn gather(cluster: &Cluster, args: &Args, has_namespace: bool) -> Result<Files> {
     let _working = terminal::spinner(&cluster.label("gathering"));
-    let namespace = cluster.namespace_in(args.scope);
+    let may_see_all = async || {
+        Api::<WasmOperator>::all(cluster.client.clone()).list_metadata(&ListParams::default().limit(1)).await.is_ok()
+    };
+    let scope = Scope { all_namespaces: args.scope.all_namespaces || (!has_namespace && may_see_all().await) };
+    let namespace = cluster.namespace_in(scope);
     let get = async |path: &str| -> Result<Value> {
         cluster
             .client
@@ -83,7 +88,7 @@ async fn gather(cluster: &Cluster, args: &Args) -> Result<Files> {
         ("apiservice.json".into(), document(get(API_SERVICE_PATH).await.map(|mut it| it["status"].take()))),
         ("nodes.json".into(), document(get("/api/v1/nodes").await.map(|nodes| node_summaries(&nodes)))),
     ];
-    let mut instances = cluster.instances(args.scope).await;
+    let mut instances = cluster.instances(scope).await;
     instances.iter_mut().flatten().for_each(|it| it.status.reason = redactor.message(&it.status.reason));
     let mut events = describe::events(cluster, namespace, "involvedObject.kind=WasmOperator").await;
     events.iter_mut().flatten().for_each(|it| it.message = redactor.message(&it.message));
@@ -146,7 +151,8 @@ fn node_summaries(nodes: &Value) -> Vec<Value> {
 }
 
 fn write(out: &Path, files: &Files, time: jiff::Timestamp) -> Result<()> {
-    let folder = out.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = hibernal_base::file::folder_of(out);
+    std::fs::create_dir_all(folder)?;
     let mut archive =
         tar::Builder::new(GzEncoder::new(tempfile::NamedTempFile::new_in(folder)?, Compression::default()));
     for (name, text) in files {

@@ -64,10 +64,13 @@ impl Controller {
                 backoff.reset();
                 complaint.clear();
             }
-            let cause = format!("{error}: {}", error.root_cause());
+            let cause = hibernal_api::explain(&*error);
             // The first failure may only be a new CRD that is not served yet.
             if backoff.failures() > 0 && cause != complaint {
-                tracing::warn!("waiting for the API server at {}: {cause}", self.server);
+                match self.nodes.is_starting() {
+                    true => tracing::info!("starting, and waiting for the API server at {}: {cause}", self.server),
+                    false => tracing::warn!("waiting for the API server at {}: {cause}", self.server),
+                }
                 complaint = cause;
             }
             tokio::time::sleep(backoff.pause()).await;

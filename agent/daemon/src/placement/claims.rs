@@ -168,7 +168,8 @@ async fn write(placements: &Placements, client: &Client, Write { key, version, s
         Ok(Ok(_)) => Attempt::Answered(now()),
         Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => Attempt::Answered(now()),
         failed => {
-            let cause = failed.ok().and_then(Result::err).map_or("no answer".into(), |error| error.to_string());
+            let cause =
+                failed.ok().and_then(Result::err).map_or("no answer".into(), |error| hibernal_api::cause(&error));
             let first = placements.entries.lock().get(&key).is_some_and(|entry| entry.attempt == Attempt::None);
             first.then(|| tracing::warn!("{key}: cannot write its node into its status: {cause}"));
             Attempt::Failed(now())

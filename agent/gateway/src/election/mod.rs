@@ -9,7 +9,7 @@ mod version;
 
 use std::{future::pending, time::Duration};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::{HeaderValue, Method, Response, StatusCode, header};
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use serde_json::{Value, json};
@@ -23,7 +23,6 @@ use crate::{Activity, Error, request::Head, session::Session, status::Status, up
 
 /// More Leases than this are left to the guest, whose timers then stay exact.
 const MAX_HELD: usize = 16;
-const MAX_LEASE_BYTES: usize = 2 << 20;
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
@@ -56,7 +55,7 @@ impl Elections {
                 body.edit(|lease| version::replace(lease, &held.shown_version, &held.version));
             }
         });
-        let answer = exchange(session, &head, body).await?;
+        let answer = session.exchange(&head, body).await?;
         let Some(lease) = lease_in(&answer) else { return Ok(answer) };
         let mut path = head.path().to_owned();
         if head.method == Method::POST {
@@ -131,7 +130,7 @@ impl Elections {
 /// The Lease's new version, or `None` if it is worth trying again.
 async fn renew(session: &Session, held: &Held) -> Result<Option<String>, Error> {
     let lost = |cause: String| Error::LeaseLost { lease: held.name().to_owned(), cause };
-    let Ok(found) = exchange(session, &held.request(Method::GET), &mut Upload::default()).await else {
+    let Ok(found) = session.exchange(&held.request(Method::GET), &mut Upload::default()).await else {
         return Ok(None);
     };
     if found.status() == StatusCode::NOT_FOUND {
@@ -143,22 +142,11 @@ async fn renew(session: &Session, held: &Held) -> Result<Option<String>, Error> 
     }
     lease["spec"]["renewTime"] = json!(MicroTime(Timestamp::now()));
     let (head, mut body) = (held.request(Method::PUT), Upload::whole(lease.to_string().into()));
-    let written = exchange(session, &head.with_header(header::CONTENT_TYPE, JSON), &mut body).await;
+    let written = session.exchange(&head.with_header(header::CONTENT_TYPE, JSON), &mut body).await;
     Ok(written.ok().as_ref().and_then(lease_in).as_ref().map(version::of))
 }
 
 fn lease_in(answer: &Response<Bytes>) -> Option<Value> {
     let lease: Value = serde_json::from_slice(answer.body()).ok()?;
     (answer.status().is_success() && lease["kind"] == "Lease").then_some(lease)
-}
-
-async fn exchange(session: &Session, head: &Head, body: &mut Upload) -> Result<Response<Bytes>, Status> {
-    let ((parts, mut download), mut bytes) = (session.send(head, body).await?.into_parts(), BytesMut::new());
-    while let Some(data) = download.next().await.map_err(|error| Status::new(StatusCode::BAD_GATEWAY, error))? {
-        bytes.extend_from_slice(&data);
-        if bytes.len() > MAX_LEASE_BYTES {
-            return Err(Status::new(StatusCode::BAD_GATEWAY, "the answer is too large for a Lease"));
-        }
-    }
-    Ok(Response::from_parts(parts, bytes.freeze()))
 }

@@ -67,7 +67,7 @@ impl Changes {
                 Ok(Event::Apply(object) | Event::Delete(object)) => self.changed(kind, Some(object.metadata)),
                 Ok(Event::InitDone) => self.changed(kind, None),
                 Ok(Event::Init | Event::InitApply(_)) => {}
-                Err(error) => tracing::debug!("cannot watch {kind:?}s: {error}"),
+                Err(error) => tracing::debug!("cannot watch {kind:?}s: {}", hibernal_api::cause(&error)),
             }
         }
     }

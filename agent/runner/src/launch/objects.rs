@@ -60,7 +60,7 @@ impl<'a> Objects<'a> {
             let failed =
                 |cause: &dyn fmt::Display| Failure::new(Reason::ApiError, format!("cannot read {object}: {cause}"));
             let data = tokio::time::timeout(TIMEOUT, self.fetch(object)).await.map_err(|error| failed(&error))?;
-            self.read.insert(key.clone(), data.map_err(|error| failed(&error))?);
+            self.read.insert(key.clone(), data.map_err(|error| failed(&hibernal_api::cause(&error)))?);
         }
         match &self.read[&key] {
             Some(data) => Ok(Some(data)),
