@@ -107,6 +107,7 @@ impl Guest {
     /// Prepares a guest, which its first step instantiates. It may wait for the disk.
     pub fn new(program: Arc<Program>, launch: Launch) -> Self {
         let shared = Shared::new(Arc::downgrade(&program.image), program.is_paged);
+        program.image.check_remainder();
         program.add_resident(None);
         let run = shared.enter(|| Run::prepare(program.linked().clone(), launch, shared.clone()));
         Self { run, shared, starting: true, program, resident: true, abandoned: false }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::mm::{Advice, MprotectFlags, mprotect};
 
-use crate::checksums::Checksums;
+use crate::checksums::{Checksums, Remainder};
 use crate::fault::Fault;
 use crate::guard::Guard;
 use crate::pagemap::Pagemap;
@@ -37,6 +37,8 @@ pub(crate) struct Image {
     pub(crate) addresses: Range<usize>,
     pub(crate) text: Range<usize>,
     pub(crate) checksums: Checksums,
+    /// With the time at which it was last checked.
+    pub(crate) remainder: Mutex<(Remainder, Instant)>,
     pub(crate) guard: Mutex<Guard>,
     pub(crate) tables: Option<Mutex<Tables>>,
     pub(crate) rechecked: Mutex<Instant>,
@@ -91,6 +93,15 @@ impl Image {
             return Fault::Foreign;
         };
         reached.inspect_err(|error| self.damaged(error)).map_or(Fault::Fatal, |()| Fault::Served)
+    }
+
+    /// Checks what wasmtime is about to read in order to start a guest, unless that was done a moment ago.
+    pub(crate) fn check_remainder(&self) {
+        let (remainder, checked) = &mut *self.remainder.lock();
+        if checked.elapsed() >= RECHECK_EVERY {
+            remainder.check(&self.file).unwrap_or_else(|error| self.damaged(&error));
+            *checked = Instant::now();
+        }
     }
 
     pub(crate) fn expect(&self, wake: Wake) {

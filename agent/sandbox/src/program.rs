@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::mm::MprotectFlags;
 use wasmtime::{Engine, Module, Precompiled};
 
-use crate::checksums::Checksums;
+use crate::checksums::{Checksums, Remainder};
 use crate::engine::{Kind, Target, engine, id_of};
 use crate::epoch::Epochs;
 use crate::guard::Guard;
@@ -151,10 +151,11 @@ impl Runtime {
         if !how.read_ahead {
             mapping::forgo_read_ahead(&addresses);
         }
-        let checked =
-            if is_paged { 0..pages.len() * page } else { text.start - addresses.start..text.end - addresses.start };
+        let text_offsets = text.start - addresses.start..text.end - addresses.start;
+        let checked = if is_paged { 0..pages.len() * page } else { text_offsets.clone() };
         let image = Arc::new(Image {
             checksums: Checksums::new(&pages, checked, unit),
+            remainder: Mutex::new((Remainder::new(&pages, text_offsets), Instant::now())),
             guard: Mutex::new(Guard::new(MprotectFlags::READ | MprotectFlags::EXEC, unit)),
             rechecked: Mutex::new(Instant::now()),
             data: OnceLock::new(),

@@ -72,6 +72,10 @@ impl Lab {
     }
 
     fn start_as(&self, wat: &str, how: Loading) -> Guest {
+        self.launch(Arc::new(self.runtime.load(self.compile(wat), how).unwrap()))
+    }
+
+    fn launch(&self, program: Arc<Program>) -> Guest {
         let output = self.output.clone();
         let launch = Launch {
             args: Vec::new(),
@@ -81,7 +85,7 @@ impl Lab {
             output: Arc::new(move |bytes| output.lock().unwrap().extend(bytes)),
             memory_limit: 1 << 20,
         };
-        Guest::new(Arc::new(self.runtime.load(self.compile(wat), how).unwrap()), launch)
+        Guest::new(program, launch)
     }
 
     fn printed(&self) -> Vec<u8> {
@@ -441,4 +445,15 @@ fn code_data_or_tables_that_rot_under_a_sleeping_guest_end_it_and_no_other() {
         assert!(matches!(settle(&mut Lab::new().start(PRINTER)), Step::Blocked(_)));
         assert!(matches!(end_of("(drop (i32.load (i32.const -4)))"), End::Trapped { .. }));
     }
+}
+
+#[test]
+fn data_that_rots_after_loading_never_starts_a_guest() {
+    let lab = Lab::new();
+    let digest = lab.compile(PRINTER);
+    let (entry, program) = (lab.runtime.entry(digest), Arc::new(lab.runtime.load(digest, LOADING).unwrap()));
+    rot(&entry, std::fs::read(&entry).unwrap().windows(13).position(|it| it == b"never touched").unwrap() as u64);
+    // The check at loading counts for this long.
+    std::thread::sleep(Duration::from_secs(1));
+    assert!(matches!(settle(&mut lab.launch(program)), Step::Ended(End::CodeDamaged(_))));
 }
