@@ -11,6 +11,8 @@ use tokio::sync::Notify;
 const DELAY: Duration = Duration::from_secs(2);
 /// Housekeeping frees little, so it is trimmed after only this often.
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_secs(30);
+/// Threads for blocking work end after ten idle seconds, and only then free what the allocator has cached for them.
+const THREADS_END_WITHIN: Duration = Duration::from_secs(12);
 /// The most of the daemon's own code that one fault reads, when memory is cramped.
 const PIECE_BYTES: usize = 32 << 10;
 
@@ -38,7 +40,10 @@ pub(crate) async fn run(trimmer: &Trimmer, all_asleep: impl Fn() -> bool) {
     let Trimmer { wanted, worked } = trimmer;
     let mut trimmed = Instant::now();
     loop {
-        wanted.notified().await;
+        if tokio::time::timeout(THREADS_END_WITHIN, wanted.notified()).await.is_err() {
+            trim_heap();
+            wanted.notified().await;
+        }
         tokio::time::sleep(DELAY).await;
         while !worked.load(Relaxed) && trimmed.elapsed() < HOUSEKEEPING_PERIOD {
             tokio::time::sleep(DELAY).await;

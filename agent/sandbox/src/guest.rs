@@ -109,7 +109,8 @@ impl Guest {
         let shared = Shared::new(Arc::downgrade(&program.image), program.is_paged);
         program.image.check_remainder();
         program.add_resident(None);
-        let run = shared.enter(|| Run::prepare(program.linked().clone(), launch, shared.clone()));
+        let prepare = || shared.enter(|| Run::prepare(program.linked().clone(), launch, shared.clone()));
+        let run = program.image.if_intact(prepare).flatten();
         Self { run, shared, starting: true, program, resident: true, abandoned: false }
     }
 
@@ -121,18 +122,17 @@ impl Guest {
         assert!(self.resident, "a guest was stepped while its pages were out");
         let (program, shared) = (&self.program, &self.shared);
         let damage = || Step::Ended(End::CodeDamaged(program.image.damage.get().cloned().unwrap_or_default()));
-        if !program.is_intact() {
-            return damage();
-        }
-        let run = self.run.as_mut().expect("a guest was stepped after its end");
-        if self.starting && shared.born.elapsed() > START_UP {
-            self.starting = false;
-            program.started();
-        }
-        program.image.recheck(&program.runtime.pagemap);
-        *shared.blocked.lock() = None;
-        let poll = || shared.enter(|| run.poll(&mut Context::from_waker(waker)).map(End::of));
-        let polled = program.runtime.epochs.during(poll);
+        let step = || {
+            let run = self.run.as_mut().expect("a guest was stepped after its end");
+            if self.starting && shared.born.elapsed() > START_UP {
+                self.starting = false;
+                program.started();
+            }
+            program.image.recheck(&program.runtime.pagemap);
+            *shared.blocked.lock() = None;
+            program.runtime.epochs.during(|| shared.enter(|| run.poll(&mut Context::from_waker(waker)).map(End::of)))
+        };
+        let Some(polled) = program.image.if_intact(step) else { return damage() };
         self.abandoned = polled.is_none();
         let is_over = matches!(polled, Some(Poll::Ready(_)));
         let step = match (polled.filter(|_| program.image.damage.get().is_none()), shared.lost()) {
@@ -153,17 +153,17 @@ impl Guest {
     /// Frees the store, and with it the memories and all that the guest was given. It may wait for the disk.
     fn free(&mut self) {
         let memories = self.memories();
-        let Some(mut run) = self.run.take() else { return };
-        let stack = self.shared.stack.lock().upgrade();
+        let (stack, image) = (self.shared.stack.lock().upgrade(), &self.program.image);
         *self.shared.exported.lock() = 0..0;
-        // Otherwise the pending host call fails and the fiber unwinds, which reads no guest memory.
-        if !self.program.is_intact() {
-            run.forget_call();
-            // Freeing reads the tables, and stops short if they are damaged. So what is large goes first.
-            let unused = stack.as_ref().filter(|_| !self.abandoned).map(|stack| stack.range());
-            // SAFETY: the guest never runs again, and all of these are still mapped.
-            memories.iter().chain(&unused).for_each(|range| unsafe { blank(range) });
-        }
+        // The pending host call fails and the fiber unwinds, which reads no guest memory but runs some of the code.
+        image.if_intact(|| self.run.take().map(|run| self.shared.enter(|| drop(run))));
+        let Some(mut run) = self.run.take() else { return };
+        run.forget_call();
+        // Freeing may still stop short, so what is large goes first.
+        let unused = stack.as_ref().filter(|_| !self.abandoned).map(|stack| stack.range());
+        // SAFETY: the guest never runs again, and all of these are still mapped.
+        memories.iter().chain(&unused).for_each(|range| unsafe { blank(range) });
+        image.give_up();
         self.shared.enter(|| drop(run));
     }
 

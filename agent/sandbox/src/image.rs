@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rustix::mm::{Advice, MprotectFlags, mprotect};
 
 use crate::checksums::{Checksums, Remainder};
@@ -45,6 +45,8 @@ pub(crate) struct Image {
     /// Which addresses of a guest's memory, counted from its start, are a view of the file, and from where in it.
     pub(crate) data: OnceLock<Option<(Range<usize>, usize)>>,
     pub(crate) damage: OnceLock<String>,
+    /// Shared by all that rely on the tables.
+    pub(crate) users: RwLock<()>,
 }
 
 impl Image {
@@ -54,6 +56,22 @@ impl Image {
             self.damaged(&"it has been written to");
         }
         self.damage.get().is_none()
+    }
+
+    /// Runs `work`, which may rely on the code and the tables, unless they are known to be damaged.
+    pub(crate) fn if_intact<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let _using = self.users.read();
+        self.is_intact().then(work)
+    }
+
+    /// Lets the stores of a damaged program be freed, whatever is left of its tables.
+    pub(crate) fn give_up(&self) {
+        let _alone = self.users.write();
+        // SAFETY: all other use of the tables is within `if_intact`, which has ended and will not begin again.
+        self.tables
+            .iter()
+            .filter(|_| self.damage.get().is_some())
+            .for_each(|tables| unsafe { tables.lock().give_up() });
     }
 
     pub(crate) fn damaged(&self, cause: &dyn std::fmt::Display) {

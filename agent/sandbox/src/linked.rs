@@ -89,7 +89,7 @@ impl Code {
 
     /// Frees the code. If its tables are damaged, wasmtime's part is leaked but for the file.
     pub(crate) fn free(self, image: &Image) {
-        if image.tables.as_ref().is_some_and(|tables| tables.lock().reach(None).is_err()) {
+        if image.tables.as_ref().is_some_and(|tables| !tables.lock().are_whole()) {
             // SAFETY: no guest is left that could run, and wasmtime never gets to unmap or close these itself.
             unsafe {
                 mapping::blank(&self.source.addresses);

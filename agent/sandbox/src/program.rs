@@ -160,6 +160,7 @@ impl Runtime {
             rechecked: Mutex::new(Instant::now()),
             data: OnceLock::new(),
             damage: OnceLock::new(),
+            users: Default::default(),
             file,
             stamp,
             addresses,

@@ -31,6 +31,8 @@ pub(crate) struct Tables {
     file: Arc<File>,
     pages: Box<[Page]>,
     guard: Guard,
+    /// Set once a damaged page may read as zeroes, and then says whether one does.
+    zeroed: Option<bool>,
 }
 
 fn punch(file: &File, range: Range<usize>) {
@@ -46,6 +48,7 @@ impl Tables {
         Self {
             pages: pages.collect(),
             guard: Guard::new(MprotectFlags::READ | MprotectFlags::WRITE, page),
+            zeroed: None,
             lease,
             file,
         }
@@ -99,15 +102,34 @@ impl Tables {
         let mut supply = |addresses: Range<usize>| {
             for at in (addresses.start - base..addresses.end - base).step_by(size) {
                 let Page::Stored(sum) = self.pages[(at - first) / size] else { continue };
-                hibernal_base::wait_out(|| self.file.read_exact_at(&mut buffer, at as u64))?;
-                if of_page(at / size, &buffer) != sum {
-                    return Err(io::Error::other("a page of its tables is damaged"));
+                let read = hibernal_base::wait_out(|| self.file.read_exact_at(&mut buffer, at as u64));
+                let damaged = || io::Error::other("a page of its tables is damaged");
+                match (
+                    read.and_then(|()| (of_page(at / size, &buffer) == sum).then_some(()).ok_or_else(damaged)),
+                    &mut self.zeroed,
+                ) {
+                    (Ok(()), _) => hibernal_base::wait_out(|| memory.write_all_at(&buffer, at as u64))?,
+                    (Err(_), Some(zeroed)) => *zeroed = true,
+                    (Err(error), None) => return Err(error),
                 }
-                hibernal_base::wait_out(|| memory.write_all_at(&buffer, at as u64))?;
             }
             Ok(())
         };
         self.guard.reach(wanted, &mut supply).map(drop)
+    }
+
+    /// From now on a damaged page reads as zeroes.
+    ///
+    /// # Safety
+    /// Nothing will use the tables but to free a store while the program lives. That reads the sizes of allocations,
+    /// which the allocator ignores, and lowers counts of references, which from zero never reach the last.
+    pub(crate) unsafe fn give_up(&mut self) {
+        self.zeroed.get_or_insert(false);
+    }
+
+    /// Brings back all pages, and says whether they are as they were.
+    pub(crate) fn are_whole(&mut self) -> bool {
+        self.reach(None).is_ok() && self.zeroed != Some(true)
     }
 
     /// Whether an allocation among them has not been freed.

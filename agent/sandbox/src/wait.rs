@@ -98,6 +98,8 @@ impl Shared {
         let is_in_memory = || self.memories().iter().any(|memory| memory.contains(&address));
         match signal {
             libc::SIGSEGV if self.pager.as_ref().is_some_and(|pager| pager.handle_fault(address)) => Fault::Served,
+            // A pointer from a page that was given up.
+            libc::SIGSEGV if address < rustix::param::page_size() && image.damage.get().is_some() => Fault::Fatal,
             libc::SIGSEGV => image.handle_fault(address),
             // The kernel has read a page again since it was checked.
             _ if image.addresses.contains(&address) || is_in_memory() => {

@@ -200,7 +200,7 @@ impl Soak {
     async fn at_rest(&self) -> Result<(u64, usize)> {
         self.lab.host.swapped(&self.operators).await?;
         let mut least = (u64::MAX, usize::MAX);
-        for _ in 0..20 {
+        for _ in 0..70 {
             sleep(millis(500)).await;
             least.0 = least.0.min(self.lab.host.private_bytes()? >> 10);
             least.1 = least.1.min(self.lab.host.descriptors()?.len());
