@@ -16,6 +16,7 @@ use tempfile::NamedTempFile;
 
 pub use self::fields::check as check_fields;
 pub use self::precompile::{Compiler, Target, hibernald};
+pub use self::selection::left_out;
 use crate::terminal;
 
 /// Make and check signed bundles.
@@ -170,7 +171,7 @@ pub fn read_manifests(
     }
     let mut all: Vec<(&Path, Manifest)> = Vec::new();
     for (file, manifest) in sources.into_iter().zip(&read) {
-        if let Some(cause) = selection::left_out(manifest, &read) {
+        if let Some(cause) = left_out(manifest, &read) {
             terminal::note(&format!("warning: {}: {manifest} is left out: {cause}", file.display()));
             continue;
         }

@@ -186,7 +186,9 @@ impl Cluster {
             kube::Error::Api(status)
                 if status.code == 404 && status.details.as_ref().is_none_or(|it| it.name.is_empty()) =>
             {
-                return anyhow!("this cluster has no WasmOperator resource; has hibernald ever run on it?");
+                return anyhow!(
+                    "this cluster has no WasmOperator resource. A new device may still be starting; if not, has hibernald ever run on it?"
+                );
             }
             _ => return error.into(),
         };

@@ -51,7 +51,7 @@ async fn a_backup_has_the_datastore_bundles_and_modules_and_only_an_administrato
         ensure!(files_under(&device.host.data_dir().join("scratch")).is_empty(), "the node keeps the backup");
 
         // Another tar and the CLI's own reader both take it.
-        let script = "mkdir out; tar -xzf shed.tar.gz -C out; cmp out/state.db state.db
+        let script = "mkdir out; tar -xzf new/shed.tar.gz -C out; cmp out/state.db state.db
             for folder in bundles modules code; do diff -r \"$0/$folder\" out/$folder; done";
         let mut compare = std::process::Command::new("sh");
         compare.args(["-ec", script]).arg(device.host.data_dir()).current_dir(device.host.dir());

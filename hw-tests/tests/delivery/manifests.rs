@@ -5,9 +5,9 @@ use std::fs;
 use anyhow::Result;
 use hibernal_bundle::Manifest;
 use hibernal_hw_tests::{ControlPlane, output};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::support::{Workstation, assert_has, case};
+use crate::support::{Workstation, assert_has, case, object, sleeper};
 
 const HEAD: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: a\n";
 const JSON: &str =
@@ -98,7 +98,7 @@ async fn a_file_means_to_us_what_it_means_to_kubectl() -> Result<()> {
         };
         accepted += usize::from(theirs.is_some());
         if ours != theirs {
-            let [ours, theirs] = [ours, theirs].map(|it| serde_json::json!(it));
+            let [ours, theirs] = [ours, theirs].map(|it| json!(it));
             differences.push(format!("{}\nkubectl: {theirs}\nwe:      {ours}", String::from_utf8_lossy(&sample)));
         }
     }
@@ -112,5 +112,20 @@ async fn a_no_break_space_is_named_with_its_file_and_line() -> Result<()> {
     let mut create = workstation.command("bundle create --key site.key --out out.hib --name a --version 1")?;
     create.arg(case("pasted-no-break-space/pasted.yaml"));
     assert_has(output(create).await.unwrap_err().to_string(), "pasted.yaml: line 4 has a no-break space");
+    Ok(())
+}
+
+#[tokio::test]
+async fn helms_hooks_are_left_out_of_bundles_and_of_converted_manifests() -> Result<()> {
+    let workstation = Workstation::new().await?;
+    let pod = json!({"spec": {"containers": [{"name": "a", "image": "a"}]}});
+    let deployment = object("apps/v1", "Deployment", "kept", json!({"spec": {"template": pod}}));
+    let hook = object("batch/v1", "Job", "wipe", json!({"metadata": {"annotations": {"helm.sh/hook": "pre-delete"}}}));
+    workstation.write("a.wasm", sleeper("a"))?;
+    workstation.write("chart.yaml", format!("{deployment}\n{hook}"))?;
+    for words in ["bundle create --key site.key --out out.hib --name a --version 1", "convert --module a.wasm"] {
+        let printed = workstation.hibernal(&format!("{words} chart.yaml")).await?;
+        assert!(printed.contains("kept") && !printed.contains("wipe"), "{printed}");
+    }
     Ok(())
 }

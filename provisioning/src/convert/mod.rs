@@ -19,6 +19,7 @@ use operator::Operator;
 use serde_json::{Value, json};
 use url::Url;
 
+use crate::bundle::left_out;
 use crate::output::to_yaml;
 use crate::terminal;
 
@@ -96,7 +97,12 @@ pub fn run(args: Args) -> Result<()> {
         }
         objects.extend(read);
     }
-    let (objects, notes) = convert(objects, &modules, &args.choices)?;
+    let stays = |object: &&Manifest| {
+        left_out(object, &objects)
+            .inspect(|cause| terminal::note(&format!("warning: {object} is left out: {cause}")))
+            .is_none()
+    };
+    let (objects, notes) = convert(objects.iter().filter(stays).cloned().collect(), &modules, &args.choices)?;
     notes.iter().for_each(|note| terminal::note(note));
     terminal::print(&objects.iter().map(|object| format!("---\n{}", to_yaml(object))).collect::<Vec<_>>().join("\n"))
 }

@@ -13,11 +13,13 @@ use crate::cluster::{Cluster, Scope};
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {
     /// Nothing is registered.
-    #[error("the management API is off: hibernald is stopped, or was started without --manage-addr")]
+    #[error(
+        "the management API is off: the device may still be starting, or else hibernald is stopped or has no --manage-addr"
+    )]
     Off,
     /// It is registered, and the API server cannot get through.
     #[error(
-        "the management API does not answer ({0}); hibernald may be restarting, \
+        "the management API does not answer ({0}); hibernald may be starting, \
          and `kubectl describe apiservice v1alpha1.manage.hibernal.dev` says more"
     )]
     Unavailable(String),

@@ -108,6 +108,11 @@ async fn gather(cluster: &Cluster, args: &Args, has_namespace: bool) -> Result<F
     for operator in operators.iter().filter(|_| args.logs) {
         let name = |field: &str| crate::names::parse(operator["metadata"][field].as_str().unwrap_or_default());
         let (Ok(namespace), Ok(name)) = (name("namespace"), name("name")) else { continue };
+        // Logs may hold secrets, so those of other namespaces come only when they are asked for.
+        if cluster.namespace_in(args.scope).is_some_and(|own| own != namespace) {
+            cluster.warn(&format!("the log of {namespace}/{name} needs -A, or its namespace in -n"));
+            continue;
+        }
         let mut log = String::new();
         let keep = |line: &str| {
             log += &(inert(&redactor.mask(line)) + "\n");
