@@ -92,7 +92,7 @@ impl Meter {
 
 /// An instance of a [`Program`]. It runs only inside [`Guest::step`].
 pub struct Guest {
-    /// Owns the store, and with it the memories and the fiber. `None` once the guest is over.
+    /// Owns the store, and with it the memories and the fiber. `None` if the code was damaged from the start.
     run: Option<Run>,
     shared: Arc<Shared>,
     program: Arc<Program>,
@@ -123,7 +123,7 @@ impl Guest {
         let (program, shared) = (&self.program, &self.shared);
         let damage = || Step::Ended(End::CodeDamaged(program.image.damage.get().cloned().unwrap_or_default()));
         let step = || {
-            let run = self.run.as_mut().expect("a guest was stepped after its end");
+            let run = self.run.as_mut().expect("an intact program was prepared");
             if self.starting && shared.born.elapsed() > START_UP {
                 self.starting = false;
                 program.started();
@@ -134,8 +134,7 @@ impl Guest {
         };
         let Some(polled) = program.image.if_intact(step) else { return damage() };
         self.abandoned = polled.is_none();
-        let is_over = matches!(polled, Some(Poll::Ready(_)));
-        let step = match (polled.filter(|_| program.image.damage.get().is_none()), shared.lost()) {
+        match (polled.filter(|_| program.image.damage.get().is_none()), shared.lost()) {
             (None, _) => damage(),
             (_, Some(cause)) => Step::Ended(End::MemoryLost(cause.into())),
             (Some(Poll::Ready(end)), _) => Step::Ended(end),
@@ -143,33 +142,29 @@ impl Guest {
                 Some(blocked) => Step::Blocked(blocked.timers.clone()),
                 None => Step::Yielded,
             },
-        };
-        if is_over {
-            self.free();
         }
-        step
     }
 
     /// Frees the store, and with it the memories and all that the guest was given. It may wait for the disk.
     fn free(&mut self) {
-        let memories = self.memories();
-        let (stack, image) = (self.shared.stack.lock().upgrade(), &self.program.image);
-        *self.shared.exported.lock() = 0..0;
-        // The pending host call fails and the fiber unwinds, which reads no guest memory but runs some of the code.
-        image.if_intact(|| self.run.take().map(|run| self.shared.enter(|| drop(run))));
+        let (memories, stack, image) =
+            (self.shared.memories(), self.shared.stack.lock().upgrade(), &self.program.image);
         let Some(mut run) = self.run.take() else { return };
-        run.forget_call();
-        // Freeing may still stop short, so what is large goes first.
-        let unused = stack.as_ref().filter(|_| !self.abandoned).map(|stack| stack.range());
-        // SAFETY: the guest never runs again, and all of these are still mapped.
-        memories.iter().chain(&unused).for_each(|range| unsafe { blank(range) });
-        image.give_up();
+        *self.shared.exported.lock() = 0..0;
+        // Damage that showed half way through would leak the rest.
+        image.check_tables();
+        // The pending host call fails and the fiber unwinds, which reads no guest memory but runs some of the code.
+        let unwound = image.if_intact(|| self.shared.enter(|| run.end_call()));
+        self.abandoned |= unwound == Some(None);
+        if unwound != Some(Some(())) {
+            run.forget_call();
+            // Freeing may still stop short, so what is large goes first.
+            let unused = stack.as_ref().filter(|_| !self.abandoned).map(|stack| stack.range());
+            // SAFETY: the guest never runs again, and all of these are still mapped.
+            memories.iter().chain(&unused).for_each(|range| unsafe { blank(range) });
+            image.give_up();
+        }
         self.shared.enter(|| drop(run));
-    }
-
-    /// The linear memories, in address order. They stay mapped and do not change until the next step.
-    fn memories(&self) -> Vec<Range<usize>> {
-        if self.run.is_some() { self.shared.memories() } else { Vec::new() }
     }
 
     /// A handle that measures this guest from any thread.
@@ -202,7 +197,7 @@ impl Guest {
             |start| !zero_is_free || bytes(start..start + page).as_chunks().0.iter().any(|word| *word != [0; 16]);
 
         let mut runs = Vec::new();
-        for memory in self.memories() {
+        for memory in self.shared.memories() {
             let dirty = self.program.runtime.pagemap.dirty(&memory, needed)?;
             runs.extend(dirty.into_iter().map(|run| (run.start as u64, bytes(run))));
         }
@@ -229,7 +224,7 @@ impl Guest {
         // Closed first, a memory is one mapping again, and the kernel can free its page tables too.
         // SAFETY: only a step touches the memory. `resident` keeps steps away until it is restored, and a step's faults
         // lead to the pager. A module has one known memory, which never moves.
-        self.memories().iter().try_for_each(|memory| unsafe {
+        self.shared.memories().iter().try_for_each(|memory| unsafe {
             match &self.shared.pager {
                 Some(pager) => pager.close(memory.clone()),
                 None => set_accessible(memory, false),
@@ -248,7 +243,7 @@ impl Guest {
             Some(pager) => pager.attach(backing, wake, has_room),
             // SAFETY: these are the guest's own memories, which only this exclusive borrow can reach.
             None => unsafe {
-                let memories = self.memories();
+                let memories = self.shared.memories();
                 memories
                     .iter()
                     .try_for_each(|memory| set_accessible(memory, true))

@@ -64,6 +64,11 @@ impl Image {
         self.is_intact().then(work)
     }
 
+    /// Brings back all of the tables, and so finds any damage to them.
+    pub(crate) fn check_tables(&self) {
+        self.tables.iter().for_each(|tables| tables.lock().reach(None).unwrap_or_else(|error| self.damaged(&error)));
+    }
+
     /// Lets the stores of a damaged program be freed, whatever is left of its tables.
     pub(crate) fn give_up(&self) {
         let _alone = self.users.write();

@@ -46,6 +46,11 @@ impl Run {
         self.with_dependent_mut(|_, call| call.as_mut().expect("the call was not forgotten").as_mut().poll(cx))
     }
 
+    /// Cancels the call, which unwinds its fiber.
+    pub(crate) fn end_call(&mut self) {
+        self.with_dependent_mut(|_, call| drop(call.take()));
+    }
+
     /// Leaks the call and its fiber. Dropping them would unwind the fiber, which runs some of the guest's code.
     pub(crate) fn forget_call(&mut self) {
         self.with_dependent_mut(|_, call| std::mem::forget(call.take()));

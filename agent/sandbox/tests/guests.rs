@@ -88,6 +88,12 @@ impl Lab {
         Guest::new(program, launch)
     }
 
+    fn tables_file(&self) -> PathBuf {
+        let is_unnamed =
+            |path: &PathBuf| path.read_link().is_ok_and(|it| it.starts_with(self.folder.path()) && !it.exists());
+        std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|it| it.path()).find(is_unnamed).unwrap()
+    }
+
     fn printed(&self) -> Vec<u8> {
         std::mem::take(&mut self.output.lock().unwrap())
     }
@@ -425,15 +431,10 @@ fn code_data_or_tables_that_rot_under_a_sleeping_guest_end_it_and_no_other() {
         }
         saved.take(&mut guest);
         let code = std::fs::read(&entry).unwrap();
-        let is_tables =
-            |path: &PathBuf| path.read_link().is_ok_and(|it| it.starts_with(lab.folder.path()) && !it.exists());
         match part {
             "code" => rot(&entry, 0),
             "data" => rot(&entry, code.windows(13).position(|it| it == b"never touched").unwrap() as u64),
-            _ => rot(
-                &std::fs::read_dir("/proc/self/fd").unwrap().flatten().map(|it| it.path()).find(is_tables).unwrap(),
-                0,
-            ),
+            _ => rot(&lab.tables_file(), 0),
         }
         lab.printed();
         guest.restore(saved, wake, true).unwrap();
@@ -456,4 +457,15 @@ fn data_that_rots_after_loading_never_starts_a_guest() {
     // The check at loading counts for this long.
     std::thread::sleep(Duration::from_secs(1));
     assert!(matches!(settle(&mut lab.launch(program)), Step::Ended(End::CodeDamaged(_))));
+}
+
+#[test]
+fn a_guest_is_freed_though_its_tables_have_rotted_unnoticed() {
+    let lab = Lab::new();
+    let mut guest = lab.start(PRINTER);
+    settle(&mut guest);
+    SavedPages::default().take(&mut guest);
+    rot(&lab.tables_file(), 0);
+    drop(guest);
+    assert_eq!(Arc::strong_count(&lab.output), 1);
 }
