@@ -148,8 +148,10 @@ impl Image {
 
     /// Unmaps the code. What is still in use comes back.
     pub(crate) fn close_code(&self) {
+        // Held throughout, or a page that another guest has just opened would be unmapped, and come back unchecked.
+        let mut guard = self.guard.lock();
         // SAFETY: the program keeps the text mapped, and only guests run it.
-        let _ = unsafe { self.guard.lock().close(self.text.clone()) };
+        let _ = unsafe { guard.close(self.text.clone()) };
         // SAFETY: it is an unmodified mapping of a file, so its pages come back from there.
         let _ = unsafe { mapping::discard(&self.addresses) };
     }
