@@ -37,8 +37,13 @@ pub const RESTARTED_AT: &str = "hibernal.dev/restarted-at";
 /// meaning, and `status.reloadedAt` follows.
 pub const RELOADED_AT: &str = "hibernal.dev/reloaded-at";
 
-/// The namespace of the objects that `hibernald` keeps for itself.
+/// The namespace of the objects that `hibernald` keeps for itself. Whoever may write the Leases there counts as a node.
 pub const NAMESPACE: &str = "hibernal-system";
+
+/// The elements of a list that may be absent.
+pub fn items(list: &serde_json::Value) -> std::slice::Iter<'_, serde_json::Value> {
+    list.as_array().map_or(&[][..], Vec::as_slice).iter()
+}
 
 /// On a [`WasmOperator`]: as JSON, the `spec.module` that it can be rolled back to.
 pub const PREVIOUS_MODULE: &str = "hibernal.dev/previous-module";

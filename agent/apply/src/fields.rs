@@ -10,7 +10,7 @@ use crate::order::RBAC;
 use crate::ownership::controlled;
 
 /// With a bundle's name, the annotation that has the version which last applied an object.
-pub(crate) const MARK_PREFIX: &str = "bundle.hibernal.dev/";
+pub const MARK_PREFIX: &str = "bundle.hibernal.dev/";
 
 /// What to apply over `live`, which is null if the object is new.
 pub(crate) fn to_apply(manifest: &Manifest, live: &Value) -> Value {

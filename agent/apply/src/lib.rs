@@ -17,7 +17,10 @@ mod server;
 mod snapshot;
 mod webhooks;
 
+use hibernal_api::items;
+
 pub use error::Error;
+pub use fields::MARK_PREFIX;
 pub use health::is_working;
 pub use inputs::{differ, readers};
 pub use install::{APPLY_LIMIT, apply, apply_objects, check};
@@ -27,8 +30,3 @@ pub use ready::wait_ready;
 pub use receipt::Receipt;
 pub use snapshot::Snapshot;
 pub use webhooks::is_admitted;
-
-/// The elements of a list that may be absent.
-fn items(list: &serde_json::Value) -> std::slice::Iter<'_, serde_json::Value> {
-    list.as_array().map_or(&[][..], Vec::as_slice).iter()
-}

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hibernal_api::{NAMESPACE, RequestError};
+use hibernal_api::{NAMESPACE, RequestError, items};
 use hibernal_apply::Objects;
 use hibernal_base::Backoff;
 use http::{HeaderName, HeaderValue};
@@ -89,8 +89,8 @@ impl Clients {
             Err(kube::Error::Api(status)) if status.code == 403 => return Ok(false),
             answer => answer.map_err(RequestError::to("list the Nodes"))?,
         };
-        let conditions = nodes["items"].as_array().into_iter().flatten().map(|node| &node["status"]["conditions"]);
-        Ok(conditions.filter_map(Value::as_array).flatten().any(|condition| condition["type"] == "Ready"))
+        let conditions = items(&nodes["items"]).map(|node| &node["status"]["conditions"]);
+        Ok(conditions.flat_map(items).any(|condition| condition["type"] == "Ready"))
     }
 
     /// Runs `work` once the API server is up, and again whenever an outage made it fail. A failure that a healthy

@@ -4,8 +4,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use base64::Engine;
-use hibernal_api::includes;
 use hibernal_api::manage::{API_SERVICE_PATH, GROUP, VERSION};
+use hibernal_api::{includes, items};
 use hibernal_cluster::{View, own_addresses};
 use http::{Method, Request};
 use kube::Client;
@@ -166,10 +166,6 @@ fn endpoint_slice(address: SocketAddr) -> Value {
         "endpoints": [{"addresses": [address.ip().to_string()], "conditions": {"ready": true}}],
         "ports": [{"name": "https", "port": address.port(), "protocol": "TCP"}],
     })
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn serving_node(api_service: &Value) -> Option<&str> {

@@ -14,6 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use hibernal_api::items;
 use hibernal_bundle::{Builder, Manifest, parse_manifests, parse_manifests_from};
 use operator::Operator;
 use serde_json::{Value, json};
@@ -152,11 +153,6 @@ fn convert(objects: Vec<Manifest>, modules: &[Module], choices: &Choices) -> Res
     notes.extend(others.map(|(_, object)| format!("{object} has no module, so it still runs as Pods")));
     output.retain(|object| !object.is_null());
     Ok((output, notes))
-}
-
-/// The items of a list, if it is one.
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn text(value: &Value) -> &str {

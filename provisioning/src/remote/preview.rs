@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use hibernal_api::manage::{BundleStatus, Object};
-use hibernal_apply::{Objects, Receipt, differ, in_order, readers};
+use hibernal_apply::{MARK_PREFIX, Objects, Receipt, differ, in_order, readers};
 use hibernal_bundle::{Contents, Manifest};
 use serde_json::{Value, json};
 use similar::TextDiff;
@@ -99,8 +99,7 @@ impl Preview {
 fn shown(object: &Value) -> Value {
     let (mut object, metadata) = (object.clone(), &object["metadata"]);
     let mut annotations = metadata["annotations"].as_object().cloned().unwrap_or_default();
-    annotations
-        .retain(|key, _| !key.starts_with("bundle.hibernal.dev/") && !key.ends_with("/last-applied-configuration"));
+    annotations.retain(|key, _| !key.starts_with(MARK_PREFIX) && !key.ends_with("/last-applied-configuration"));
     let kept = ["name", "namespace", "labels", "finalizers"].map(|field| (field, metadata[field].clone()));
     let kept = kept.into_iter().chain([("annotations", annotations.into())]);
     object["metadata"] = kept.filter(|(_, value)| !value.is_null() && *value != json!({})).collect();
