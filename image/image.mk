@@ -49,3 +49,5 @@ test-aarch64: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm tools
 	scripts/install-appliance-tools disks
 	bash -c 'source image/lib.sh && need qemu-system-aarch64:qemu-system-arm ip:iproute2 /usr/share/AAVMF/AAVMF_CODE.fd:qemu-efi-aarch64'
 	$(APPLIANCE_TESTS) aarch64::
+
+include image/release.mk

@@ -1,0 +1,1 @@
+# What people download. docs/boards.md describes these targets.
