@@ -10,6 +10,8 @@ HIBERNALD_LICENSE = Apache-2.0
 HIBERNALD_OVERRIDE_SRCDIR_RSYNC_EXCLUSIONS = --exclude=/dist --exclude=/target
 HIBERNALD_PROGRAMS = hibernald hibernal-device
 HIBERNALD_CARGO_BUILD_OPTS = $(addprefix --package=,$(HIBERNALD_PROGRAMS))
+# Buildroot lets the caller's own setting through.
+HIBERNALD_CARGO_ENV = CARGO_TARGET_DIR=$(@D)/target
 HIBERNALD_OUTPUT = $(@D)/target/$(RUSTC_TARGET_NAME)/$(if $(BR2_ENABLE_DEBUG),debug,release)
 
 # Buildroot vendors crates only for a source that it downloads. Cargo.lock pins these by hash.
