@@ -76,11 +76,12 @@ impl Lab {
     }
 
     fn launch(&self, program: Arc<Program>) -> Guest {
-        let output = self.output.clone();
+        let (output, mut scratch) = (self.output.clone(), Scratch::new(1 << 16));
+        scratch.add_root("/tmp").unwrap();
         let launch = Launch {
             args: Vec::new(),
             env: Vec::new(),
-            files: Files::new(FileTree::default(), Scratch::new(0)),
+            files: Files::new(FileTree::default(), scratch),
             network: Network::new(drop),
             output: Arc::new(move |bytes| output.lock().unwrap().extend(bytes)),
             memory_limit: 1 << 20,
@@ -468,4 +469,41 @@ fn a_guest_is_freed_though_its_tables_have_rotted_unnoticed() {
     rot(&lab.tables_file(), 0);
     drop(guest);
     assert_eq!(Arc::strong_count(&lab.output), 1);
+}
+
+#[test]
+fn a_descriptor_keeps_its_mode_and_can_begin_to_append() {
+    // Each `store8` notes one outcome. The iovec at 16 is the path's first byte, and 200 takes results.
+    let wat = r#"(module
+        (import "wasi_snapshot_preview1" "path_open" (func $open (param i32 i32 i32 i32 i32 i64 i64 i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_read" (func $read (param i32 i32 i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_pread" (func $pread (param i32 i32 i32 i64 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_tell" (func $tell (param i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_fdstat_get" (func $stat (param i32 i32) (result i32)))
+        (import "wasi_snapshot_preview1" "fd_fdstat_set_flags" (func $set (param i32 i32) (result i32)))
+        (memory (export "memory") 1)
+        (data (i32.const 0) "tmp/a")
+        (data (i32.const 16) "\00\00\00\00\01\00\00\00" "\64\00\00\00\05\00\00\00")
+        (func $with (param $rights i64) (result i32)
+            (drop (call $open (i32.const 3) (i32.const 0) (i32.const 0) (i32.const 5) (i32.const 1) (local.get $rights)
+                (i64.const 0) (i32.const 0) (i32.const 200)))
+            (i32.load (i32.const 200)))
+        (func $mode (param $fd i32) (result i32)
+            (drop (call $stat (local.get $fd) (i32.const 200)))
+            (i32.and (i32.load (i32.const 208)) (i32.const 66)))
+        (func (export "_start") (local $writer i32)
+            (drop (call $write (call $with (i64.const 64)) (i32.const 16) (i32.const 1) (i32.const 200)))
+            (local.set $writer (call $with (i64.const 64)))
+            (i32.store8 (i32.const 100) (call $read (local.get $writer) (i32.const 16) (i32.const 1) (i32.const 200)))
+            (i32.store8 (i32.const 101) (call $pread (local.get $writer) (i32.const 16) (i32.const 1) (i64.const 0) (i32.const 200)))
+            (i32.store8 (i32.const 102) (call $mode (local.get $writer)))
+            (i32.store8 (i32.const 103) (call $mode (call $with (i64.const 2))))
+            (drop (call $set (local.get $writer) (i32.const 1)))
+            (drop (call $write (local.get $writer) (i32.const 16) (i32.const 1) (i32.const 200)))
+            (drop (call $tell (local.get $writer) (i32.const 104)))
+            (drop (call $write (i32.const 1) (i32.const 24) (i32.const 1) (i32.const 200)))))"#;
+    let (lab, bad_descriptor, to_write, to_read) = (Lab::new(), 8, 64, 2);
+    assert_eq!(settle(&mut lab.start(wat)), Step::Ended(End::Exited(0)));
+    assert_eq!(lab.printed(), [bad_descriptor, bad_descriptor, to_write, to_read, 2]);
 }

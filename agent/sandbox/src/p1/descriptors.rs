@@ -6,6 +6,11 @@ use super::abi::{Errno, Outcome};
 use crate::files::Node;
 use crate::limits::MAX_HANDLES;
 
+pub(super) const ALL_RIGHTS: u64 = (1 << 30) - 1;
+/// `fd_read` and `fd_readdir`.
+pub(super) const RIGHTS_TO_READ: u64 = 1 << 1 | 1 << 14;
+pub(super) const RIGHT_TO_WRITE: u64 = 1 << 6;
+
 pub(super) enum Object {
     /// Standard input, which is empty.
     Input,
@@ -17,6 +22,8 @@ pub(super) enum Object {
         node: Node,
         position: u64,
         append: bool,
+        /// It was opened for writing alone.
+        write_only: bool,
     },
     Stream(Stream),
     Listener(Listener),
@@ -29,6 +36,15 @@ impl Object {
             Self::Input | Self::Output => 0,
             Self::Root(node) | Self::Node { node, .. } => filetype(node.is_folder()),
             Self::Stream(_) | Self::Listener(_) => 6,
+        }
+    }
+
+    /// WASI's `rights`, from which a C library tells a file's mode.
+    pub(super) fn rights(&self) -> u64 {
+        match self {
+            Self::Node { write_only: true, .. } => ALL_RIGHTS & !RIGHTS_TO_READ,
+            Self::Node { node, .. } if !node.writable && !node.is_folder() => ALL_RIGHTS & !RIGHT_TO_WRITE,
+            _ => ALL_RIGHTS,
         }
     }
 }

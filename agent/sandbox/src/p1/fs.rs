@@ -3,7 +3,7 @@
 use wasmtime::Linker;
 
 use super::abi::{Errno, Mem, Outcome, calls};
-use super::descriptors::{Object, filetype};
+use super::descriptors::{Object, RIGHT_TO_WRITE, RIGHTS_TO_READ, filetype};
 use super::{StoreData, WASI};
 use crate::files::{Access, Node};
 use crate::limits::MAX_TRANSFER_BYTES;
@@ -13,7 +13,6 @@ const OPEN_DIRECTORY: u32 = 2;
 const OPEN_EXCLUSIVE: u32 = 4;
 const OPEN_TRUNCATE: u32 = 8;
 pub(super) const FLAG_APPEND: u32 = 1;
-const RIGHT_TO_WRITE: u64 = 1 << 6;
 
 fn write_stat(mem: &mut Mem, at: u32, node: &Node) -> Outcome {
     let time = node.modified().as_nanos() as u64;
@@ -79,7 +78,8 @@ pub(super) fn define(linker: &mut Linker<StoreData>) -> wasmtime::Result<()> {
             };
             let (from, path) = place(&mem, host, fd, path, len)?;
             let (node, append) = (host.launch.files.open(from, path, access)?, fdflags & FLAG_APPEND != 0);
-            mem.write_u32(out, host.abi.descriptors.open(Object::Node { node, position: 0, append }, false)?)
+            let write_only = access.write && rights & RIGHTS_TO_READ == 0;
+            mem.write_u32(out, host.abi.descriptors.open(Object::Node { node, position: 0, append, write_only }, false)?)
         }
         path_filestat_get(fd: u32, _lookup: u32, path: u32, len: u32, out: u32) {
             let node = find(&mem, host, fd, path, len)?;
@@ -95,6 +95,9 @@ pub(super) fn define(linker: &mut Linker<StoreData>) -> wasmtime::Result<()> {
             }
         }
         fd_pread(fd: u32, iovecs: u32, count: u32, offset: u64, out: u32) {
+            if host.abi.descriptors.get(fd)?.object.rights() & RIGHTS_TO_READ == 0 {
+                return Err(Errno::BadDescriptor);
+            }
             let read = read_at(&mut mem, host.abi.descriptors.node(fd, Errno::NotSeekable)?, offset, iovecs, count)?;
             mem.write_u32(out, read)
         }

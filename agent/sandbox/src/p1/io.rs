@@ -3,21 +3,20 @@
 use wasmtime::Linker;
 
 use super::abi::{Errno, Mem, Outcome, blocking_calls, calls};
-use super::descriptors::{Descriptor, Object};
+use super::descriptors::{ALL_RIGHTS, Descriptor, Object};
 use super::{HIBERNAL, StoreData, WASI, fs};
 use crate::limits::MAX_TRANSFER_BYTES;
 
 const FLAG_NONBLOCK: u32 = 4;
 const SHUT_READ: u32 = 1;
 const SHUT_WRITE: u32 = 2;
-const ALL_RIGHTS: u64 = (1 << 30) - 1;
 
 async fn read(mem: &mut Mem<'_>, host: &mut StoreData, fd: u32, iovecs: u32, count: u32) -> Outcome<usize> {
     let Descriptor { object, nonblocking } = host.abi.descriptors.get_mut(fd)?;
     match object {
         Object::Input => Ok(0),
         Object::Root(_) => Err(Errno::IsFolder),
-        Object::Node { node, position, .. } => {
+        Object::Node { node, position, write_only: false, .. } => {
             fs::read_at(mem, node, *position, iovecs, count).inspect(|read| *position += *read as u64)
         }
         Object::Stream(stream) => {
@@ -28,12 +27,12 @@ async fn read(mem: &mut Mem<'_>, host: &mut StoreData, fd: u32, iovecs: u32, cou
             let room = buffers.iter().map(ExactSizeIterator::len).sum();
             Ok(stream.try_read(room, |bytes| mem.scatter(&mut buffers, bytes))?)
         }
-        Object::Output | Object::Listener(_) => Err(Errno::BadDescriptor),
+        Object::Output | Object::Listener(_) | Object::Node { .. } => Err(Errno::BadDescriptor),
     }
 }
 
 async fn write(mem: &mut Mem<'_>, host: &mut StoreData, fd: u32, iovecs: u32, count: u32) -> Outcome<usize> {
-    if let Object::Node { node, position, append } = &mut host.abi.descriptors.get_mut(fd)?.object {
+    if let Object::Node { node, position, append, .. } = &mut host.abi.descriptors.get_mut(fd)?.object {
         let written;
         (written, *position) = fs::write_at(mem, node, (!*append).then_some(*position), iovecs, count)?;
         return Ok(written);
@@ -100,10 +99,14 @@ pub(super) fn define(linker: &mut Linker<StoreData>) -> wasmtime::Result<()> {
             let Descriptor { object, nonblocking } = host.abi.descriptors.get(fd)?;
             let append = if matches!(object, Object::Node { append: true, .. }) { fs::FLAG_APPEND } else { 0 };
             let flags = u64::from(append | if *nonblocking { FLAG_NONBLOCK } else { 0 });
-            mem.write_u64s(out, [object.filetype() | flags << 16, ALL_RIGHTS, ALL_RIGHTS])
+            mem.write_u64s(out, [object.filetype() | flags << 16, object.rights(), ALL_RIGHTS])
         }
         fd_fdstat_set_flags(fd: u32, flags: u32) {
-            host.abi.descriptors.get_mut(fd)?.nonblocking = flags & FLAG_NONBLOCK != 0;
+            let Descriptor { object, nonblocking } = host.abi.descriptors.get_mut(fd)?;
+            *nonblocking = flags & FLAG_NONBLOCK != 0;
+            if let Object::Node { append, .. } = object {
+                *append = flags & fs::FLAG_APPEND != 0;
+            }
             Ok(())
         }
         fd_fdstat_set_rights(_fd: u32, _rights: u64, _inherited: u64) { Err(Errno::NotSupported) }
