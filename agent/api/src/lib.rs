@@ -4,6 +4,7 @@ pub mod backup;
 mod bounds;
 mod definition;
 mod device;
+mod endpoints;
 mod failure;
 mod kubernetes;
 pub mod manage;
@@ -17,6 +18,7 @@ mod volume;
 
 pub use definition::install_definition;
 pub use device::*;
+pub use endpoints::{endpoint_slice, endpoints};
 pub use failure::{Failure, Reason};
 pub use kubernetes::{RequestError, cause, event, explain, includes, status};
 pub use network::*;

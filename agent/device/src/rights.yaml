@@ -19,7 +19,7 @@ rules:
   # Operators and the bundle installer act as their own ServiceAccounts.
   - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
   # Operators' exposed ports, the names that they look up, and the certificates of their webhooks
-  - {apiGroups: [""], resources: [services], verbs: [get, create, patch, delete]}
+  - {apiGroups: [""], resources: [services, endpoints], verbs: [get, create, patch, delete]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, create, patch, delete]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]

@@ -1,11 +1,11 @@
-//! The Service and EndpointSlice that lead to an operator's host ports. They are written only if they differ.
+//! The Service and the endpoints that lead to an operator's host ports. They are written only if they differ.
 
 use std::fmt::{Debug, Display};
 use std::net::IpAddr;
 
-use hibernal_api::{Failure, OperatorId, Reason, SERVED_BY, WasmOperator, cause};
+use hibernal_api::{Failure, OperatorId, Reason, SERVED_BY, WasmOperator, cause, endpoint_slice, endpoints};
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::Service;
+use k8s_openapi::api::core::v1::{Endpoints, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{Api, DeleteParams, Patch, PatchParams, Preconditions};
 use kube::{Resource, ResourceExt};
@@ -15,13 +15,14 @@ use serde_json::{Value, json};
 use crate::Settings;
 use crate::exposure::{self, Exposure, Port};
 
-/// On the EndpointSlice: the node whose ports it names.
+/// On the endpoints: the node whose ports they name.
 const NODE_ANNOTATION: &str = "hibernal.dev/node";
 
 /// A kind that is written here.
 trait Kind: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned {}
 impl Kind for Service {}
 impl Kind for EndpointSlice {}
+impl Kind for Endpoints {}
 
 /// Where to open ports: at the chosen address, at the node's address, or at any other of this machine's.
 pub async fn address(Settings { client, node, address: chosen, .. }: &Settings) -> Result<IpAddr, Failure> {
@@ -73,14 +74,28 @@ impl Publisher<'_> {
         Api::namespaced(self.settings.client.clone(), &self.operator.namespace)
     }
 
+    fn owns(&self, object: &impl Kind) -> bool {
+        let mut owners = object.owner_references().iter();
+        owners.any(|owner| owner.kind == WasmOperator::kind(&()) && owner.name == self.operator.name)
+    }
+
+    /// The Endpoints as they are, unless they are not for this daemon to write. The roles of earlier installations lack
+    /// that right, and the slice serves all but an old API server.
+    async fn own_endpoints(&self) -> Result<Option<Option<Endpoints>>, Failure> {
+        match self.api::<Endpoints>().get_opt(&self.service.name).await {
+            Err(kube::Error::Api(status)) if status.code == 403 => Ok(None),
+            Err(error) => Err(self.failed(cause(&error))),
+            Ok(found) => Ok(Some(found).filter(|found| found.iter().all(|found| self.owns(found)))),
+        }
+    }
+
     /// Reads the object. One that belongs to no operator of this name is never touched.
     async fn get<K: Kind>(&self) -> Result<Option<K>, Failure> {
         let name = &self.service.name;
         let Some(found) = self.api::<K>().get_opt(name).await.map_err(|error| self.failed(cause(&error)))? else {
             return Ok(None);
         };
-        let mut owners = found.owner_references().iter();
-        if owners.any(|owner| owner.kind == WasmOperator::kind(&()) && owner.name == self.operator.name) {
+        if self.owns(&found) {
             return Ok(Some(found));
         }
         let advice = "delete it, or set spec.network.serviceName";
@@ -119,21 +134,19 @@ impl Publisher<'_> {
             self.apply::<Service>(json!(found.service), json!({"spec": spec})).await?;
         }
 
-        let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
-        if let Some(slice) = found.slice.as_ref().filter(|slice| slice.address_type != family) {
+        let ports = ports(&mut host_ports.iter().copied());
+        let [slice, endpoints] = [endpoint_slice, endpoints].map(|make| {
+            let mut object = make(&self.service.name, address, &ports);
+            object["metadata"]["annotations"] = json!({NODE_ANNOTATION: self.settings.node});
+            object
+        });
+        if let Some(slice) = found.slice.as_ref().filter(|found| slice["addressType"] != found.address_type) {
             // The family of a slice cannot be changed.
             self.delete(slice).await?;
         }
-        let labels = json!({
-            "kubernetes.io/service-name": self.service.name,
-            "endpointslice.kubernetes.io/managed-by": "hibernald",
-        });
-        let slice = json!({
-            "metadata": {"labels": labels, "annotations": {NODE_ANNOTATION: self.settings.node}},
-            "addressType": family,
-            "endpoints": [{"addresses": [address], "conditions": {"ready": true}}],
-            "ports": ports(&mut host_ports.iter().copied()),
-        });
+        if let Some(found) = self.own_endpoints().await? {
+            self.apply::<Endpoints>(json!(found), endpoints).await?;
+        }
         self.apply::<EndpointSlice>(json!(found.slice), slice).await
     }
 
@@ -163,15 +176,20 @@ impl Publisher<'_> {
         }
     }
 
+    async fn delete_if_here<K: Kind>(&self, endpoints: Option<K>) -> Result<(), Failure> {
+        match endpoints.filter(|it| it.annotations().get(NODE_ANNOTATION) == Some(&self.settings.node)) {
+            Some(endpoints) => self.delete(&endpoints).await,
+            None => Ok(()),
+        }
+    }
+
     /// Removes what leads to this node's ports. The Service, and so its address, stays while the spec asks for it: the
     /// operator may only be suspended, or have moved to another node.
     pub async fn withdraw(&self) -> Result<(), Failure> {
         let OperatorId { namespace, name, uid, .. } = self.operator;
         let (service, slice) = (unless_foreign(self.get::<Service>().await)?, unless_foreign(self.get().await)?);
-        let is_ours = |slice: &EndpointSlice| slice.annotations().get(NODE_ANNOTATION) == Some(&self.settings.node);
-        if let Some(slice) = slice.filter(is_ours) {
-            self.delete(&slice).await?;
-        }
+        self.delete_if_here(self.own_endpoints().await?.flatten()).await?;
+        self.delete_if_here::<EndpointSlice>(slice).await?;
         let operators = Api::<WasmOperator>::namespaced(self.settings.client.clone(), namespace);
         let current = operators.get_opt(name).await.map_err(|error| self.failed(cause(&error)))?;
         let current = current.filter(|current| current.metadata.deletion_timestamp.is_none());

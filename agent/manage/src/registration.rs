@@ -1,11 +1,11 @@
 //! Keeps the API registered with the API server: an APIService, a Service without a selector, and its
-//! EndpointSlice. Objects are read first and written only if they differ, so an idle device writes nothing.
+//! endpoints. Objects are read first and written only if they differ, so an idle device writes nothing.
 
 use std::net::{IpAddr, SocketAddr};
 
 use base64::Engine;
 use hibernal_api::manage::{API_SERVICE_PATH, GROUP, VERSION};
-use hibernal_api::{includes, items};
+use hibernal_api::{endpoint_slice, endpoints, includes, items};
 use hibernal_cluster::{View, own_addresses};
 use http::{Method, Request};
 use kube::Client;
@@ -17,6 +17,7 @@ const NAMESPACE: &str = "kube-system";
 const SERVICE: &str = "hibernal-manage";
 const SERVICE_PATH: &str = "/api/v1/namespaces/kube-system/services/hibernal-manage";
 const SLICE_PATH: &str = "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices/hibernal-manage";
+const ENDPOINTS_PATH: &str = "/api/v1/namespaces/kube-system/endpoints/hibernal-manage";
 /// On the APIService: the node whose daemon serves it.
 const NODE_ANNOTATION: &str = "hibernal.dev/node";
 
@@ -62,18 +63,23 @@ impl Registration {
         };
 
         self.reconcile(SERVICE_PATH, self.get(SERVICE_PATH).await?, service()).await?;
-        let (mut slice, wanted) = (self.get(SLICE_PATH).await?, endpoint_slice(address));
+        let (mut slice, wanted) = (self.get(SLICE_PATH).await?, endpoint_slice(SERVICE, address.ip(), &ports(address)));
         if slice.take_if(|slice| slice["addressType"] != wanted["addressType"]).is_some() {
             // The address family of a slice cannot be changed.
             self.send(Method::DELETE, SLICE_PATH, None).await?;
         }
         self.reconcile(SLICE_PATH, slice, wanted).await?;
+        match self.get(ENDPOINTS_PATH).await {
+            // The roles of earlier installations lack this right, and only an old API server needs it.
+            Err(Error::Kubernetes { source, .. }) if matches!(&*source, kube::Error::Api(it) if it.code == 403) => {}
+            found => self.reconcile(ENDPOINTS_PATH, found?, endpoints(SERVICE, address.ip(), &ports(address))).await?,
+        }
         self.reconcile(API_SERVICE_PATH, api_service, self.api_service(certificate_pem)).await?;
         Ok(address)
     }
 
     /// Removes this node's registration. One left without a server behind it would make kubectl print
-    /// discovery errors, and would stall the deletion of every namespace.
+    /// discovery errors, and would stall the deletion of every namespace. The API server deletes the Endpoints with the Service.
     pub(crate) async fn withdraw(&self) -> Result<(), Error> {
         if self.get(API_SERVICE_PATH).await?.as_ref().and_then(serving_node) == Some(&self.node) {
             for path in [API_SERVICE_PATH, SLICE_PATH, SERVICE_PATH] {
@@ -136,7 +142,7 @@ impl Registration {
 }
 
 /// Which of the `able` nodes should serve. `holder` is the registered one, and whether the API server reaches it.
-/// Only one node may step in, or their writes to the three objects would mix.
+/// Only one node may step in, or their writes to the objects would mix.
 fn server_among<'a>(able: &[&'a str], holder: Option<(&'a str, bool)>, me: &str) -> Option<&'a str> {
     match holder {
         Some((node, reached)) if node == me || (reached && able.contains(&node)) => Some(node),
@@ -153,19 +159,8 @@ fn service() -> Value {
     })
 }
 
-fn endpoint_slice(address: SocketAddr) -> Value {
-    json!({
-        "apiVersion": "discovery.k8s.io/v1",
-        "kind": "EndpointSlice",
-        "metadata": {
-            "name": SERVICE,
-            "namespace": NAMESPACE,
-            "labels": {"kubernetes.io/service-name": SERVICE, "endpointslice.kubernetes.io/managed-by": "hibernald"},
-        },
-        "addressType": if address.is_ipv4() { "IPv4" } else { "IPv6" },
-        "endpoints": [{"addresses": [address.ip().to_string()], "conditions": {"ready": true}}],
-        "ports": [{"name": "https", "port": address.port(), "protocol": "TCP"}],
-    })
+fn ports(address: SocketAddr) -> Value {
+    json!([{"name": "https", "port": address.port(), "protocol": "TCP"}])
 }
 
 fn serving_node(api_service: &Value) -> Option<&str> {
@@ -182,14 +177,15 @@ mod tests {
 
     #[test]
     fn defaults_are_no_difference_but_an_added_endpoint_is() {
-        let wanted = endpoint_slice("192.0.2.1:7443".parse().unwrap());
+        let slice = |port| endpoint_slice(SERVICE, [192, 0, 2, 1].into(), &ports(([192, 0, 2, 1], port).into()));
+        let wanted = slice(7443);
         let mut found = wanted.clone();
         found["metadata"]["resourceVersion"] = "7".into();
         found["endpoints"][0]["conditions"]["serving"] = true.into();
         assert!(includes(&found, &wanted));
         found["endpoints"].as_array_mut().unwrap().push(json!({"addresses": ["192.0.2.9"]}));
         assert!(!includes(&found, &wanted));
-        assert!(!includes(&endpoint_slice("192.0.2.1:7444".parse().unwrap()), &wanted));
+        assert!(!includes(&slice(7444), &wanted));
     }
 
     #[test]

@@ -66,7 +66,8 @@ async fn it_follows_the_node(device: &Device) -> Result<()> {
         device.cluster.kubectl(&["patch", "node", NODE_NAME, "--subresource=status", "--type=merge", &patch]).await?;
         until("the endpoint to move", async || {
             let slice = ["get", "-n=kube-system", "endpointslice/hibernal-manage", "-o=jsonpath={..addresses[0]}"];
-            Ok(device.cluster.kubectl(&slice).await? == address)
+            let endpoints = ["get", "-n=kube-system", "endpoints/hibernal-manage", "-o=jsonpath={..ip}"];
+            Ok(device.cluster.kubectl(&slice).await? == address && device.cluster.kubectl(&endpoints).await? == address)
         })
         .await?;
         device.managed().await?;
@@ -143,7 +144,7 @@ async fn it_writes_only_to_repair(device: &Device) -> Result<()> {
             let labels = [("resource", resource), ("verb", verb), ("code", "200")];
             metrics.value("apiserver_request_total", &labels).unwrap_or(0.0)
         };
-        anyhow::Ok(["endpointslices", "services", "apiservices"].map(count))
+        anyhow::Ok(["endpointslices", "endpoints", "services", "apiservices"].map(count))
     };
     let (reads, writes) = (requests("GET").await?[0], requests("APPLY").await?);
     ensure!(writes[0] > 0.0, "the API server does not count the slice's earlier writes");
@@ -160,7 +161,9 @@ async fn it_writes_only_to_repair(device: &Device) -> Result<()> {
 
 async fn it_leaves_no_dead_registration(device: &mut Device) -> Result<()> {
     assert!(device.host.terminate().await?.success());
-    assert!(device.cluster.kubectl(&["get", API_SERVICE]).await.is_err());
+    for object in [API_SERVICE, "endpoints/hibernal-manage"] {
+        assert!(device.cluster.kubectl(&["get", "-n=kube-system", object]).await.is_err(), "{object}");
+    }
 
     device.restart().await?;
     device.host.kill();

@@ -27,6 +27,10 @@ fn slice(namespace: &str, name: &str) -> Value {
     named("discovery.k8s.io/v1", "EndpointSlice", namespace, name)
 }
 
+fn endpoints(name: &str) -> Value {
+    named("v1", "Endpoints", NAMESPACE, name)
+}
+
 async fn body(mut stream: impl AsyncRead + AsyncWrite + Unpin, path: &str) -> Result<String> {
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
     let mut response = String::new();
@@ -61,6 +65,8 @@ async fn two_operators_serve_the_same_port_from_swap_and_their_services_follow_t
         let (first, second) =
             (lab.cluster.endpoint(NAMESPACE, "one", 8080).await?, lab.cluster.endpoint(NAMESPACE, "two", 8080).await?);
         assert!(first.ip().to_string() == ADDRESS && first.port() != second.port());
+        let subset = &lab.cluster.get(&endpoints("one")).await?["subsets"][0];
+        assert!(subset["addresses"][0]["ip"] == ADDRESS && subset["ports"][0]["port"] == first.port(), "{subset}");
         let before = lab.host.swapped(&[one.clone(), two.clone()]).await?;
         assert_eq!(get(first, "/").await?, "first");
         let after = lab.host.metrics().await?;
@@ -92,6 +98,7 @@ async fn two_operators_serve_the_same_port_from_swap_and_their_services_follow_t
 
         let two = two.with(json!({"suspend": true})).apply(&lab.cluster).await?;
         gone(&lab, &slice(NAMESPACE, "two")).await?;
+        gone(&lab, &endpoints("two")).await?;
         assert!(TcpStream::connect(second).await.is_err() && lab.cluster.get(&service("two")).await.is_ok());
         let two = two.with(json!({"suspend": false})).apply(&lab.cluster).await?;
         assert_eq!(get(lab.cluster.endpoint(NAMESPACE, "two", 8080).await?, "/").await?, "third");
