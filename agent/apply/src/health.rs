@@ -32,6 +32,18 @@ pub fn is_working(program: &Manifest, live: &Value) -> Option<bool> {
     has_report.then(|| matches!(Health::of(program, Some(live)), Health::Settled | Health::Ready { .. }))
 }
 
+/// Whether Kubernetes would make a Pod for this object.
+pub fn needs_pods(manifest: &Manifest) -> bool {
+    let spec = &manifest.value()["spec"];
+    let is_workload = matches!(
+        (manifest.group_version().0, manifest.kind()),
+        ("", "Pod" | "ReplicationController")
+            | ("apps", "Deployment" | "DaemonSet" | "StatefulSet" | "ReplicaSet")
+            | ("batch", "Job" | "CronJob")
+    );
+    is_workload && spec["replicas"] != 0 && spec["suspend"] != true
+}
+
 impl Health {
     pub(crate) fn of(program: &Manifest, live: Option<&Value>) -> Self {
         match live {
@@ -139,6 +151,20 @@ mod tests {
             live["status"][field] = value;
             let health = judge("apps/v1", kind, live);
             assert!(health.contains(expected), "{kind} with another {field}: {health}");
+        }
+    }
+
+    #[test]
+    fn a_workload_needs_pods_unless_it_is_off() {
+        for (version, kind, spec, expected) in [
+            ("v1", "Pod", json!({}), true),
+            ("apps/v1", "Deployment", json!({}), true),
+            ("apps/v1", "Deployment", json!({"replicas": 0}), false),
+            ("batch/v1", "CronJob", json!({"suspend": false}), true),
+            ("batch/v1", "CronJob", json!({"suspend": true}), false),
+            ("example.com/v1", "Job", json!({}), false),
+        ] {
+            assert_eq!(needs_pods(&object(version, kind, json!({"spec": spec}))), expected, "{kind} {spec}");
         }
     }
 

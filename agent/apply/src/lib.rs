@@ -21,7 +21,7 @@ use hibernal_api::items;
 
 pub use error::Error;
 pub use fields::MARK_PREFIX;
-pub use health::is_working;
+pub use health::{is_working, needs_pods};
 pub use inputs::{differ, readers};
 pub use install::{APPLY_LIMIT, apply, apply_objects, check};
 pub use objects::Objects;

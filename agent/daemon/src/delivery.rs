@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use hibernal_bundle::Trust;
-use hibernal_installer::{Backups, Clients, Events, History, Installer, OsUpdates, follow_channel, watch_folder};
-use hibernal_modules::{Modules, Peers, Settings};
+use hibernal_installer::{
+    Backups, Clients, Events, History, Installer, OsUpdates, Policy, follow_channel, watch_folder,
+};
+use hibernal_modules::{Modules, Peers, Registries, Settings};
 use hibernal_privileged::Client as Privileged;
 use hibernal_runner::compiler::memory_cap;
 use hibernal_update::Updater;
@@ -34,13 +36,14 @@ pub fn start(options: &Options, node: &Node, engine: &str, tasks: &mut Tasks) ->
         engine: engine.into(),
         allowed_destinations: args.allow_destination.clone(),
         certificate_authorities: args.download_ca.clone(),
-        plain_http_registries: args.plain_http_registry.clone(),
+        registries: Registries { plain_http: args.plain_http_registry.clone(), mirrors: args.registry_mirror.clone() },
         quota: args.store_quota.get(),
     };
     let (history, clients) = (History::new(data_dir, name), Clients::new(node.config.clone()));
     let modules = Modules::open(settings, clients.daemon()?, Peers(Some(node.nodes.clone())), history.bundled())?;
     let (events, backups) = (Events::new(clients.clone(), name), Backups::new(data_dir.clone(), modules.store.clone()));
-    let installer = Installer::start(history, modules.clone(), clients, events.clone(), args.install_timeout);
+    let policy = Policy { timeout: args.install_timeout, runs_pods: !args.no_pods };
+    let installer = Installer::start(history, modules.clone(), clients, events.clone(), policy);
     let os = Arc::new(OsUpdates::new(Privileged::of_this_node(), events.clone()));
 
     tasks.spawn("the installer", installer.clone().run());

@@ -121,6 +121,12 @@ pub struct DeliveryArgs {
     /// A registry to speak to without TLS; repeat for more
     #[arg(long, value_name = "HOST[:PORT]")]
     pub plain_http_registry: Vec<String>,
+    /// A server to try before this registry, or before any other if it is *; repeat for more
+    #[arg(long, value_name = "REGISTRY=URL")]
+    pub registry_mirror: Vec<hibernal_modules::Mirror>,
+    /// Refuse bundles that need Pods, because this cluster cannot run any
+    #[arg(long)]
+    pub no_pods: bool,
 }
 
 /// The flags of the management API.

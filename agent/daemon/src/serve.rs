@@ -41,6 +41,8 @@ pub fn run(required: Required, options: Options) -> anyhow::Result<()> {
     let files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
     let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+    // One touched page of a guest would take 2 MiB, and could not be given back alone.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
     let _lock = lock(&required.data_dir)?;
 
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

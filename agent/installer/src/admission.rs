@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use hibernal_apply::in_order;
+use hibernal_apply::{in_order, needs_pods};
 use hibernal_bundle::{Blob, Contents, Manifest};
 use hibernal_modules::Modules;
 use hibernal_modules::disk::blocking;
@@ -24,6 +24,7 @@ pub(crate) struct Admission {
     pub(crate) history: History,
     pub(crate) clients: Clients,
     pub(crate) modules: Modules,
+    pub(crate) runs_pods: bool,
 }
 
 impl Admission {
@@ -119,6 +120,12 @@ impl Admission {
         version: u64,
         route: &Route,
     ) -> Result<Step, Error> {
+        if let Some(workload) = manifests.iter().find(|manifest| !self.runs_pods && needs_pods(manifest)) {
+            return Err(Error::Invalid(format!(
+                "{workload} needs Pods, and this device runs only operators; convert it or leave it out, or flash the \
+                 device with the profile full"
+            )));
+        }
         let installed = self.history.installed(name, record).await?;
         let dry_run = || async {
             let (mut objects, mut before) = (self.clients.objects(name, route.caller()).await?, Vec::new());

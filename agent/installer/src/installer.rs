@@ -34,6 +34,15 @@ pub struct Begun {
     pub already_installed: bool,
 }
 
+/// What a bundle is held to.
+#[derive(Clone, Copy)]
+pub struct Policy {
+    /// How long a new version's operators have to become Ready.
+    pub timeout: Duration,
+    /// If not, a bundle that needs Pods is refused.
+    pub runs_pods: bool,
+}
+
 /// Changes the bundles of one device.
 pub struct Installer {
     pub(crate) history: History,
@@ -45,10 +54,11 @@ pub struct Installer {
 }
 
 impl Installer {
-    /// Resumes interrupted changes, and answers the other nodes. A new version's operators have `timeout` to be Ready.
-    pub fn start(history: History, modules: Modules, clients: Clients, events: Events, timeout: Duration) -> Arc<Self> {
+    /// Resumes interrupted changes, and answers the other nodes.
+    pub fn start(history: History, modules: Modules, clients: Clients, events: Events, policy: Policy) -> Arc<Self> {
+        let Policy { timeout, runs_pods } = policy;
         let (claims, peers, replicas) = (Claims::default(), modules.peers().clone(), modules.replicas.clone());
-        let admission = Admission { history: history.clone(), clients: clients.clone(), modules };
+        let admission = Admission { history: history.clone(), clients: clients.clone(), modules, runs_pods };
         let transactions = Arc::new(Transactions {
             history: history.clone(),
             clients,

@@ -28,6 +28,6 @@ pub use clients::{Caller, Clients};
 pub use error::Error;
 pub use events::Events;
 pub use history::History;
-pub use installer::{Begun, Installer};
+pub use installer::{Begun, Installer, Policy};
 pub use os::{Arrival, Intake, OsUpdates};
 pub use sideload::watch_folder;

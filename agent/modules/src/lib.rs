@@ -6,6 +6,7 @@
 pub mod disk;
 mod download;
 mod error;
+mod mirrors;
 mod peers;
 mod proofs;
 mod quota;
@@ -19,6 +20,7 @@ pub mod web;
 
 pub use download::{Downloads, Turn};
 pub use error::Error;
+pub use mirrors::{Mirror, Registries};
 pub use peers::{COMPARE_PATH, INVENTORY_PATH, Peers};
 pub use quota::{Bundled, Quota, Reservation};
 pub use replicas::{Files, Replicas, Scope};

@@ -11,6 +11,7 @@ use serde_json::Value;
 use url::Url;
 
 use crate::Error;
+use crate::mirrors::Source;
 use crate::web::{Web, document, refused};
 
 /// The layer types of the tools that came before the CNCF layout.
@@ -33,16 +34,8 @@ pub(crate) struct Repository<'a> {
 }
 
 impl<'a> Repository<'a> {
-    pub(crate) fn new(
-        web: &'a Web,
-        reference: Reference,
-        plain_http: bool,
-        login: Option<String>,
-    ) -> Result<Self, Error> {
-        let scheme = if plain_http { "http" } else { "https" };
-        let base = format!("{scheme}://{}/v2/{}/", reference.resolve_registry(), reference.repository());
-        let base = base.parse().map_err(|error| Error::Invalid(format!("{base:?} is not a URL: {error}")))?;
-        Ok(Self { web, reference, base, login, headers: HeaderMap::new() })
+    pub(crate) fn new(web: &'a Web, Source { reference, base }: &Source, login: Option<String>) -> Self {
+        Self { web, reference: reference.clone(), base: base.clone(), login, headers: HeaderMap::new() }
     }
 
     pub(crate) fn url(&self, collection: &str, name: &str) -> Url {

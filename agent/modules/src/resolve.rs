@@ -14,10 +14,11 @@ use kube::{Api, Client};
 use url::Url;
 
 use crate::disk::{blocking, read_json, write_json};
+use crate::mirrors::Source;
 use crate::quota::Pin;
 use crate::registry::Repository;
 use crate::tags::{self, Resolved};
-use crate::{Downloads, Error, Replicas};
+use crate::{Downloads, Error, Registries, Replicas};
 
 /// The operator that a module is wanted for.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +35,7 @@ pub struct Requester<'a> {
 pub struct Resolver {
     pub(crate) downloads: Arc<Downloads>,
     pub(crate) replicas: Arc<Replicas>,
-    pub(crate) plain_http_registries: Vec<String>,
+    pub(crate) registries: Registries,
     pub(crate) client: Client,
 }
 
@@ -98,18 +99,7 @@ impl Resolver {
         }
 
         let pulled = async {
-            let (logins, unusable) = self.logins(source, requester.namespace, &reference).await;
-            let mut logins = logins.into_iter();
-            let mut pulled = self.pull_as(&reference, logins.next(), expected).await;
-            // A registry answers a wrong login with 401, 403 or 404.
-            while let (Err(Error::Download { .. } | Error::Unauthorized { .. }), Some(login)) = (&pulled, logins.next())
-            {
-                pulled = self.pull_as(&reference, Some(login), expected).await;
-            }
-            let (module, _pin) = match (pulled, unusable) {
-                (Err(Error::Download { .. } | Error::Unauthorized { .. }), Some(secret)) => return Err(secret),
-                (pulled, _) => pulled?,
-            };
+            let (module, _pin) = self.pull_anywhere(source, requester.namespace, &reference, expected).await?;
             write_json(path, &Resolved { revision, module }).await?;
             Ok(module)
         };
@@ -131,14 +121,50 @@ impl Resolver {
         Some(found)
     }
 
+    async fn pull_anywhere(
+        &self,
+        source: &ModuleSource,
+        namespace: &str,
+        reference: &Reference,
+        expected: Option<Digest>,
+    ) -> Result<(Digest, Pin), Error> {
+        for mirror in self.registries.mirrors_of(reference) {
+            match self.pull_from(source, namespace, &mirror, expected).await {
+                Err(error) => tracing::warn!("a mirror did not give oci://{reference}: {error}"),
+                pulled => return pulled,
+            }
+        }
+        self.pull_from(source, namespace, &self.registries.origin_of(reference)?, expected).await
+    }
+
+    /// Tries each login in turn.
+    async fn pull_from(
+        &self,
+        source: &ModuleSource,
+        namespace: &str,
+        server: &Source,
+        expected: Option<Digest>,
+    ) -> Result<(Digest, Pin), Error> {
+        let (logins, unusable) = self.logins(source, namespace, &server.reference).await;
+        let mut logins = logins.into_iter();
+        let mut pulled = self.pull_as(server, logins.next(), expected).await;
+        // A registry answers a wrong login with 401, 403 or 404.
+        while let (Err(Error::Download { .. } | Error::Unauthorized { .. }), Some(login)) = (&pulled, logins.next()) {
+            pulled = self.pull_as(server, Some(login), expected).await;
+        }
+        match (pulled, unusable) {
+            (Err(Error::Download { .. } | Error::Unauthorized { .. }), Some(secret)) => Err(secret),
+            (pulled, _) => pulled,
+        }
+    }
+
     async fn pull_as(
         &self,
-        reference: &Reference,
+        server: &Source,
         login: Option<String>,
         expected: Option<Digest>,
     ) -> Result<(Digest, Pin), Error> {
-        let plain_http = self.plain_http_registries.iter().any(|host| host == reference.registry());
-        let mut repository = Repository::new(&self.downloads.web, reference.clone(), plain_http, login)?;
+        let (reference, mut repository) = (&server.reference, Repository::new(&self.downloads.web, server, login));
         let module = repository.module().await?;
         if let Some(expected) = expected.filter(|expected| *expected != module) {
             return Err(Error::Invalid(format!(

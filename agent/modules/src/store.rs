@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 use crate::disk::blocking;
 use crate::web::Web;
-use crate::{Bundled, Downloads, Error, Peers, Quota, Replicas, Resolver, proofs, tags};
+use crate::{Bundled, Downloads, Error, Peers, Quota, Registries, Replicas, Resolver, proofs, tags};
 
 /// Where modules are kept, and where they may come from.
 #[derive(Clone, Debug, Default)]
@@ -26,8 +26,8 @@ pub struct Settings {
     pub allowed_destinations: Vec<IpNet>,
     /// PEM files of certificate authorities to trust beside the system's.
     pub certificate_authorities: Vec<PathBuf>,
-    /// Registries, as `host` or `host:port`, that are spoken to without TLS.
-    pub plain_http_registries: Vec<String>,
+    /// How registries are reached.
+    pub registries: Registries,
     /// The most bytes that modules, code and downloads may take together.
     pub quota: u64,
 }
@@ -46,7 +46,7 @@ pub struct Modules {
 impl Modules {
     /// Opens the store, and offers its files to `peers`. `client` is the daemon's own.
     pub fn open(settings: Settings, client: kube::Client, peers: Peers, bundled: Bundled) -> Result<Self, Error> {
-        let Settings { data_dir, trust, engine, plain_http_registries, .. } = settings;
+        let Settings { data_dir, trust, engine, registries, .. } = settings;
         let (store, web) =
             (Store::open(&data_dir), Web::new(settings.allowed_destinations, &settings.certificate_authorities)?);
         let quota = Arc::new(Quota::new(
@@ -66,8 +66,7 @@ impl Modules {
         let rejected = Default::default();
         let replicas =
             Arc::new(Replicas { data_dir, trust, engine, store: store.clone(), quota: quota.clone(), peers, rejected });
-        let resolver =
-            Resolver { downloads: downloads.clone(), replicas: replicas.clone(), plain_http_registries, client };
+        let resolver = Resolver { downloads: downloads.clone(), replicas: replicas.clone(), registries, client };
         Ok(Self { store, quota, downloads, replicas, resolver: resolver.into() })
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use hibernal_api::manage::Outcome;
 use hibernal_bundle::{Contents, Trust};
 use hibernal_hw_tests::eventually;
-use hibernal_installer::{Caller, Clients, Events, History, Installer};
+use hibernal_installer::{Caller, Clients, Events, History, Installer, Policy};
 use hibernal_modules::{Modules, Peers, Settings};
 use serde_json::{Value, json};
 
@@ -34,7 +34,8 @@ impl Device {
         let settings = Settings { data_dir, trust, quota: u64::MAX, ..Settings::default() };
         let modules = Modules::open(settings, clients.daemon()?, Peers::default(), history.bundled())?;
         let events = Events::new(clients.clone(), "library");
-        Ok(Self { installer: Installer::start(history, modules, clients, events, Duration::from_secs(60)), site })
+        let policy = Policy { timeout: Duration::from_secs(60), runs_pods: true };
+        Ok(Self { installer: Installer::start(history, modules, clients, events, policy), site })
     }
 
     async fn begin(&self, user: &str, name: &str, version: u64, objects: &[Value]) -> Result<Contents> {

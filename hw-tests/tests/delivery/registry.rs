@@ -162,6 +162,32 @@ async fn published_and_mirrored_modules_are_pulled_with_a_secret_and_then_run_of
 }
 
 #[tokio::test]
+async fn a_module_comes_from_the_first_mirror_that_has_it_and_else_from_its_registry() -> Result<()> {
+    let mut site = Site::new().await?;
+    site.go_online()?;
+    let (origin, mirror) =
+        (Registry::start(&site, None, Value::Null).await?, Registry::start(&site, None, Value::Null).await?);
+    site.flag("--plain-http-registry", &origin.host);
+    for path in ["", "/v2/copies"] {
+        site.flag("--registry-mirror", format!("{}=http://{}{path}", origin.host, mirror.host));
+    }
+    site.restart().await?;
+    for (registry, repository, label) in
+        [(&origin, "a", "stale"), (&mirror, "copies/a", "mirrored"), (&origin, "b", "own")]
+    {
+        site.workstation.write("a.wasm", sleeper(label))?;
+        site.workstation
+            .hibernal(&format!("publish a.wasm oci://{}/{repository}:v1 --plain-http", registry.host))
+            .await?;
+    }
+    for (name, label) in [("a", "mirrored"), ("b", "own")] {
+        Operator::new(DEMO, name, &format!("oci://{}/{name}:v1", origin.host)).apply(&site.cluster).await?;
+        site.runs(name, &sleeper(label)).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_tag_keeps_its_meaning_until_the_operator_is_restarted() -> Result<()> {
     let mut site = Site::new().await?;
     site.go_online()?;

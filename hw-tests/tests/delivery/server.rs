@@ -54,7 +54,7 @@ impl Server {
     {
         hibernal_tls::install_provider();
         let provider = CryptoProvider::get_default().expect("it was just installed").clone();
-        let identity = authority.server(&[&ip.to_string(), "localhost"])?;
+        let identity = authority.server(&[&ip.to_string(), "localhost", "site.test"])?;
         let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];
         let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
         let tls = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;

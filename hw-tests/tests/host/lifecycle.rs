@@ -16,6 +16,8 @@ async fn an_operator_is_created_changed_suspended_and_deleted_without_disturbing
     let (mut ring, mut operators) = lab.ring("subject", &[Guest::Rust(0)], json!({})).await?;
     let operator = operators.remove(0);
     assert_eq!(operator.ready(&lab.cluster).await?.node, NODE_NAME);
+    let status = std::fs::read_to_string(format!("/proc/{}/status", lab.host.pid()?))?;
+    assert!(status.contains("THP_enabled:\t0"), "guests could get huge pages: {status}");
     others_ring.send().await?;
 
     let url = lab.host.add_guest(Guest::Rust(2)).await?;
