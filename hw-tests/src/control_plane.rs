@@ -14,6 +14,7 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 
+use crate::isolation::with_private_folder;
 use crate::{Authority, Port, Process, output, tool};
 
 /// The name in the certificate that the API server shows to aggregated APIs.
@@ -232,7 +233,10 @@ impl ControlPlane {
         // An empty file keeps the machine's own k3s configuration out.
         let config = self.dir.path().join("k3s.yaml");
         fs::write(&config, "{}\n")?;
-        let mut command = Command::new("k3s");
+        // k3s replaces /etc/rancher/k3s/k3s.yaml with a link, if it may.
+        let is_root = rustix::process::geteuid().is_root();
+        let mut command =
+            if is_root { with_private_folder(Path::new("/etc/rancher"), "k3s") } else { Command::new("k3s") };
         command.arg("server").arg("--config").arg(config).arg("--data-dir").arg(self.dir.path());
         command.arg("--write-kubeconfig").arg(self.dir.path().join("k3s.kubeconfig"));
         command.arg(format!("--https-listen-port={}", self.port.address().port())).args([

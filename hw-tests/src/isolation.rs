@@ -1,6 +1,7 @@
-//! A network of a test's own, for what needs an address that is not loopback.
+//! Namespaces of a test's own: a network, for what needs an address that is not loopback, and private folders.
 
 use std::env;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -52,4 +53,27 @@ pub async fn isolated<T: AsyncFnOnce() -> Result<()>>(test: T) -> Result<()> {
     print!("{printed}");
     ensure!(printed.contains(" 1 passed"), "no test is named {name}");
     Ok(())
+}
+
+/// `program`, which finds `folder` empty and leaves the machine's own as it is.
+pub(crate) fn with_private_folder(folder: &Path, program: &str) -> Command {
+    let mut command = Command::new("unshare");
+    command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+    command.args(["--mount", "sh", "-c", r#"mkdir -p "$0" && mount -t tmpfs tmpfs "$0" && exec "$@""#]);
+    command.arg(folder).arg(program);
+    command
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_program_does_to_a_private_folder_stays_there() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("k3s.yaml");
+        std::fs::write(&file, "the machine's").unwrap();
+        assert!(with_private_folder(folder.path(), "ln").args(["-sf", "other"]).arg(&file).status().unwrap().success());
+        assert_eq!(std::fs::read_to_string(file).unwrap(), "the machine's");
+    }
 }
