@@ -1,22 +1,20 @@
 //! The rules that the file's types do not express.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
 
 use hibernal_base::name::is_made_of;
 use ipnet::IpNet;
 
 use crate::pki::pem_body;
-use crate::{API_PORT, AUTHORITIES, Config, Network, Role, SERVICE_KEY, Seed, WireGuard};
+use crate::{
+    API_PORT, AUTHORITIES, CLUSTER_NETWORKS, Config, Network, Profile, Proxy, Role, SERVICE_KEY, Security, Seed, Urls,
+    WiFi, WireGuard,
+};
 
 /// The longest list.
 const ITEMS: usize = 64;
 /// The start of 2100. A clock that is set past it by mistake could never be set back.
 const LATEST_TIME: u64 = 4_102_444_800;
-/// k3s's networks for Pods and for Services.
-const CLUSTER_NETWORKS: [IpNet; 2] = [
-    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 42, 0, 0)), 16),
-    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 43, 0, 0)), 16),
-];
 
 type Checked = Result<(), String>;
 
@@ -46,13 +44,23 @@ impl Config {
             self.channel.as_deref().is_none_or(is_web_url),
             "channel: write a URL such as https://updates.example.com/stable, with %-escapes for unusual characters"
         );
+        self.wifi.iter().try_for_each(WiFi::check)?;
+        self.proxy.iter().try_for_each(Proxy::check)?;
+        check_length("certificateAuthorities", &self.certificate_authorities)?;
+        check_length("registryMirrors", &Vec::from_iter(&self.registry_mirrors))?;
+        self.registry_mirrors.iter().try_for_each(|(registry, urls)| check_mirrors(registry, urls))?;
         self.wireguard.iter().try_for_each(WireGuard::check)?;
         self.seed.iter().try_for_each(|seed| seed.check(self.join.is_some()))
     }
 
-    /// The host in `join`, without brackets.
+    /// The host and the port in `join`.
+    pub fn join_address(&self) -> Option<&str> {
+        self.join.as_ref()?.strip_prefix("https://")
+    }
+
+    /// The host alone, without brackets.
     pub fn join_host(&self) -> Option<&str> {
-        host_of(self.join.as_ref()?.strip_prefix("https://")?)
+        host_of(self.join_address()?)
     }
 
     fn check_role(&self) -> Checked {
@@ -67,6 +75,10 @@ impl Config {
         require!(
             self.role != Role::Server || self.network.address.is_some(),
             "network.address: etcd needs a fixed address; set one, or use role single for a cluster with one server"
+        );
+        require!(
+            self.role == Role::Single || self.profile == Profile::Full,
+            "profile: operators-only is for a device that is alone; use the role single, or the profile full"
         );
         Ok(())
     }
@@ -96,6 +108,53 @@ impl Network {
         check_length("network.dns", &self.dns)?;
         check_hosts("network.ntp", &self.ntp)
     }
+}
+
+impl WiFi {
+    fn check(&self) -> Checked {
+        let (ssid, country) = (&self.ssid, &self.country);
+        require!((1..=32).contains(&ssid.len()), "wifi.ssid: a network's name has 1 to 32 bytes, not {}", ssid.len());
+        require!(
+            country.len() == 2 && country.bytes().all(|letter| letter.is_ascii_alphabetic()),
+            "wifi.country: {country:?} is not a country's two letters, such as DE or US"
+        );
+        match (self.password.as_ref().map(String::len), self.security) {
+            (None, Security::Auto) | (Some(8..=63), _) | (Some(1..=128), Security::Wpa3) => Ok(()),
+            (None, _) => Err("wifi.password: give it, or leave wifi.security out for an open network".into()),
+            (Some(_), _) => Err("wifi.password: it needs 8 to 63 bytes, or up to 128 with security: wpa3".into()),
+        }
+    }
+}
+
+impl Proxy {
+    fn check(&self) -> Checked {
+        // The URL is not shown, because it may hold a password.
+        require!(
+            is_web_url(&self.url),
+            "proxy.url: write a URL such as http://proxy.example.com:3128, with %-escapes for unusual characters"
+        );
+        check_length("proxy.except", &self.except)?;
+        for entry in &self.except {
+            require!(
+                is_host(entry.strip_prefix('.').unwrap_or(entry)) || entry.parse::<IpNet>().is_ok(),
+                "proxy.except: {entry:?} is not like example.com, which covers its subdomains, or 192.168.0.0/16"
+            );
+        }
+        Ok(())
+    }
+}
+
+fn check_mirrors(registry: &str, Urls(urls): &Urls) -> Checked {
+    require!(
+        registry == "*" || host_of(registry).is_some() || is_host(registry),
+        "registryMirrors: {registry:?} is not a registry's name, such as docker.io, registry.example.com:5000 or \"*\""
+    );
+    check_length("registryMirrors", urls)?;
+    require!(
+        !urls.is_empty() && urls.iter().all(|url| is_web_url(url) && !url.contains(['@', '?'])),
+        "registryMirrors: give {registry} URLs such as https://mirror.example.com, with no login"
+    );
+    Ok(())
 }
 
 impl WireGuard {

@@ -9,24 +9,30 @@
 //! hibernal-error.txt   written by the device, when it cannot use the configuration
 //! ```
 //!
-//! Every string in a [`Config`] that [`Config::read`] returns is safe to write unquoted into a systemd or k3s file.
-//! No error shows a secret.
+//! Every string in a [`Config`] that [`Config::read`] returns is safe to write unquoted into a systemd or k3s file,
+//! but for the name and the password of a [`WiFi`]. No error shows a secret.
 
 pub mod backup;
+mod certificate;
 mod check;
 mod file;
 mod keys;
 mod model;
 mod pki;
 mod scalar;
-mod update;
 
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::IpNet;
+
+pub use certificate::Certificate;
 pub use file::find;
 pub use keys::{Identity, Key, TrustedKey};
-pub use model::{Config, Credential, DiskClass, Network, Peer, Role, Seed, WireGuard};
+pub use model::{
+    Config, Credential, DiskClass, Network, Peer, Profile, Proxy, Role, Security, Seed, Urls, WiFi, WireGuard,
+};
 pub use pki::Authority;
 pub use scalar::parse_address;
-pub use update::UpdateCertificate;
 
 /// The format that this crate reads and writes.
 pub const FORMAT: u32 = 1;
@@ -38,6 +44,11 @@ pub const ERROR_FILE: &str = "hibernal-error.txt";
 pub const BUNDLES_DIR: &str = "bundles";
 /// The API server's port.
 pub const API_PORT: u16 = 6443;
+/// k3s's networks for Pods and for Services.
+pub const CLUSTER_NETWORKS: [IpNet; 2] = [
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 42, 0, 0)), 16),
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 43, 0, 0)), 16),
+];
 /// The group of every node's `hibernald`.
 pub const DAEMON_GROUP: &str = "hibernal:nodes";
 /// The authorities that k3s adopts from `server/tls`, where each is a `.crt` and a `.key` file.

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{FORMAT, Key, TrustedKey, UpdateCertificate, scalar};
+use crate::{Certificate, FORMAT, Key, TrustedKey, scalar};
 
 /// One device's configuration.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,9 +24,24 @@ pub struct Config {
     /// The URL of a server whose cluster this device joins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub join: Option<String>,
-    /// The wired network.
+    /// Whether the device runs Pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub profile: Profile,
+    /// Addresses and name servers.
     #[serde(default, deserialize_with = "scalar::or_default", skip_serializing_if = "is_default")]
     pub network: Network,
+    /// A wireless network to join.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wifi: Option<WiFi>,
+    /// A proxy for downloads and container images.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Proxy>,
+    /// Authorities that those may be served under, beside the public ones.
+    #[serde(default, with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
+    pub certificate_authorities: Vec<Certificate>,
+    /// The mirrors to try before a registry, by its name. `*` stands for every other registry.
+    #[serde(default, deserialize_with = "scalar::or_default", skip_serializing_if = "BTreeMap::is_empty")]
+    pub registry_mirrors: BTreeMap<String, Urls>,
     /// More names and addresses for the API server's certificate.
     #[serde(default, with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
     pub tls_names: Vec<String>,
@@ -35,7 +50,7 @@ pub struct Config {
     pub trusted_keys: Vec<TrustedKey>,
     /// The certificates whose OS updates are installed.
     #[serde(default, with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
-    pub update_certificates: Vec<UpdateCertificate>,
+    pub update_certificates: Vec<Certificate>,
     /// The URL of a channel to poll for bundles and OS updates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub channel: Option<String>,
@@ -63,6 +78,17 @@ pub enum Role {
     Agent,
 }
 
+/// What a device runs beside the API server and operators.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Profile {
+    /// A kubelet, containerd and a network for Pods.
+    #[default]
+    Full,
+    /// None of those.
+    OperatorsOnly,
+}
+
 /// The value of `hibernald --disk-class`, which is also how it displays.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -78,14 +104,14 @@ pub enum DiskClass {
     Flash,
 }
 
-/// The wired network.
+/// Addresses and name servers.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Network {
-    /// The interface to configure; without it, every wired one.
+    /// The wired interface to configure; without it, every one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interface: Option<String>,
-    /// A fixed address; without it, DHCP.
+    /// A fixed address; without it, DHCP. With Wi-Fi it is the wireless interface's, unless a wired one is named.
     #[serde(with = "scalar::optional", skip_serializing_if = "Option::is_none")]
     pub address: Option<IpNet>,
     /// The default route that goes with a fixed address.
@@ -98,6 +124,51 @@ pub struct Network {
     #[serde(with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
     pub ntp: Vec<String>,
 }
+
+/// A wireless network. Its name and password may hold any text.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WiFi {
+    /// Its name.
+    pub ssid: String,
+    /// Its password; without one, the network is open.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub password: Option<String>,
+    /// Whose radio rules apply, as two letters of ISO 3166.
+    pub country: String,
+    /// How the password is used.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub security: Security,
+}
+
+/// How a wireless network's password is used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Security {
+    /// WPA3 if the network and the adapter have it, and else WPA2.
+    #[default]
+    Auto,
+    /// Only WPA2.
+    Wpa2,
+    /// Only WPA3.
+    Wpa3,
+}
+
+/// An HTTP proxy.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Proxy {
+    /// Its URL, which may hold a login.
+    pub url: String,
+    /// Domains, addresses and networks to reach directly, beside the cluster's own.
+    #[serde(default, with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
+    pub except: Vec<String>,
+}
+
+/// One URL or several.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Urls(#[serde(with = "scalar::list")] pub Vec<String>);
 
 /// A WireGuard tunnel that the device opens and keeps open.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -172,7 +243,12 @@ impl Config {
             name: name.into(),
             role: Role::default(),
             join: None,
+            profile: Profile::default(),
             network: Network::default(),
+            wifi: None,
+            proxy: None,
+            certificate_authorities: Vec::new(),
+            registry_mirrors: BTreeMap::new(),
             tls_names: Vec::new(),
             trusted_keys: Vec::new(),
             update_certificates: Vec::new(),
@@ -193,6 +269,12 @@ impl Config {
             }
         }
         names
+    }
+
+    /// Whether other nodes can be in its cluster.
+    pub fn admits_peers(&self) -> bool {
+        // No other node can rely on a leased address.
+        self.role != Role::Single || (self.network.address.is_some() && self.profile == Profile::Full)
     }
 
     /// The trusted keys, as a file for `hibernald --trust`. Empty if there are none.
@@ -216,6 +298,18 @@ impl fmt::Display for Role {
 impl fmt::Debug for Seed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Seed").field("time", &self.time).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for WiFi {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WiFi").field("ssid", &self.ssid).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Proxy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Proxy").finish_non_exhaustive()
     }
 }
 

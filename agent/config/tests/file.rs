@@ -34,6 +34,10 @@ fn every_field_is_read() {
         "Some(192.168.1.1) [192.168.1.1, ::2]"
     );
     assert_eq!(config.trust_pem(), format!("-----BEGIN PUBLIC KEY-----\n{SIGNER}\n-----END PUBLIC KEY-----\n"));
+    let wifi = config.wifi.unwrap();
+    assert_eq!([wifi.ssid, wifi.password.unwrap(), wifi.country], ["Garden Shed", "0123456789", "NO"]);
+    assert_eq!(config.proxy.unwrap().except, ["example.com", "172.16.0.0/12"]);
+    assert_eq!(config.registry_mirrors["docker.io"].0[1], "http://192.168.1.2:5000/v2/hub");
     let peer = config.wireguard.unwrap().peer;
     assert_eq!(
         format!("{} {:?} {}", peer.public_key, peer.allowed_ips, peer.keepalive),
@@ -82,6 +86,15 @@ fn names_that_yaml_could_take_for_something_else_survive() {
 }
 
 #[test]
+fn any_name_and_password_of_a_wireless_network_survive() {
+    for text in ["00012345", "1.5e+300", " \"a\" #b: 'c' ", "null\n\tfalse", "café ☕ 123"] {
+        let mut config = read(FULL).unwrap();
+        config.wifi.iter_mut().for_each(|wifi| (wifi.ssid, wifi.password) = (text.into(), Some(text.into())));
+        assert_eq!(read(config.to_yaml()).unwrap(), config);
+    }
+}
+
+#[test]
 fn a_wrong_setting_is_explained() {
     for (right, wrong, explanation) in [
         ("format: 1", "format: 2\nfuture: 1", "reads format 1, not 2"),
@@ -94,6 +107,16 @@ fn a_wrong_setting_is_explained() {
         ("role: server", "role: agent\njoin: https://10.0.0.1:6443", "needs its cluster's token"),
         ("role: server", "join: https://10.0.0.1:6443", "a single server joins nothing"),
         ("  address: 192.168.1.20/24\n", "", "etcd needs a fixed address"),
+        ("role: server", "role: server\nprofile: operators-only", "is for a device that is alone"),
+        ("Garden Shed", "The Garden Shed at the End of the Lane", "1 to 32 bytes, not 38"),
+        ("country: NO", "country: Norway", "is not a country's two letters"),
+        ("  country: NO\n", "", "country"),
+        ("  password: 0123456789\n", "", "wifi.password: give it"),
+        ("0123456789\n  country: NO\n  security: wpa3", "short\n  country: NO", "8 to 63 bytes"),
+        ("url: http://proxy", "url: proxy", "proxy.url: write a URL"),
+        ("[example.com,", "['*.example.com',", "covers its subdomains"),
+        ("docker.io:", "https://docker.io:", "is not a registry's name"),
+        ("https://mirror", "https://me:secret@mirror", "with no login"),
         ("1.20/24", "1.20", "\"192.168.1.20\" is not an address with a prefix length"),
         ("1.20/24", "1.020/24", "is not an address with a prefix length"),
         ("1.20/24", "1.0/24", "is not an address that a host can have"),

@@ -8,6 +8,16 @@ network:
   gateway: 192.168.1.1
   dns: [192.168.1.1, "::2"]
   ntp: [time.example.com]
+wifi:
+  ssid: Garden Shed
+  password: 0123456789
+  country: NO
+  security: wpa3
+proxy:
+  url: http://proxy.example.com:3128
+  except: [example.com, 172.16.0.0/12]
+registryMirrors:
+  docker.io: [https://mirror.example.com, "http://192.168.1.2:5000/v2/hub"]
 tlsNames:
   - shed.example.com
 trustedKeys:

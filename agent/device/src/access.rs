@@ -35,13 +35,16 @@ pub(crate) fn daemon_kubeconfig(config: &Config) -> Result<Option<String>> {
 }
 
 /// From the files, because a server that joined gets the authorities from k3s.
-async fn administrator(root: &Root) -> Result<Client> {
+pub(crate) async fn administrator(root: &Root) -> Result<Client> {
     let file = |name| root.read(&format!("{TLS}/{name}"));
     let authority = Authority::from_pem(&file("client-ca.crt")?, &file("client-ca.key")?)?;
     let Identity { certificate, key } =
         authority.client("hibernal-device", Some("system:masters"), SystemTime::now() + LIFE)?;
     let credential = Credential { server_authority: file("server-ca.crt")?, certificate, key };
-    let file = Kubeconfig::from_yaml(&kubeconfig(API_PORT, credential))?;
+    client(Kubeconfig::from_yaml(&kubeconfig(API_PORT, credential))?).await
+}
+
+pub(crate) async fn client(file: Kubeconfig) -> Result<Client> {
     Ok(Client::try_from(kube::Config::from_custom_kubeconfig(file, &Default::default()).await?)?)
 }
 

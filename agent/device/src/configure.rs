@@ -2,15 +2,14 @@
 //! configuration.
 
 use std::process::Command;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::root::{CONFIG, make_folder};
-use crate::{Root, certificates, disk, first_boot, network, services, tool};
+use crate::{Root, clock, daemon, disk, first_boot, k3s, network, tool, web, wifi};
 
-/// Sets the clock and the host name, and writes the settings of networkd, k3s and `hibernald`.
+/// Sets the clock and the host name, and writes the settings of the network, k3s and `hibernald`.
 pub fn run(root: &Root) -> Result<()> {
     // A device that has its configuration runs, whatever has become of its boot partition.
     if let Err(error) = visit_boot_partition(root) {
@@ -42,17 +41,17 @@ fn visit_boot_partition(root: &Root) -> Result<()> {
 
 fn apply(root: &Root) -> Result<()> {
     let config = root.config()?;
-    certificates::drop_empty_files(root)?;
     // systemd has already moved the clock up to the image's build time, and timesyncd to the last saved time.
-    let floor = config.seed.as_ref().map_or(0, |seed| seed.time);
-    if SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() < floor {
-        let time = Timespec { tv_sec: floor.try_into()?, tv_nsec: 0 };
-        clock_settime(ClockId::Realtime, time).context("cannot set the clock")?;
-    }
+    clock::advance_to(UNIX_EPOCH + Duration::from_secs(config.seed.as_ref().map_or(0, |seed| seed.time)))?;
     rustix::system::sethostname(config.name.as_bytes()).context("cannot set the host name")?;
     for (name, text) in network::files(&config) {
         root.write_for("systemd-network", &format!("run/systemd/network/{name}"), &text)?;
     }
+    if let Some(settings) = &config.wifi {
+        root.write(wifi::FILE, &wifi::supplicant(settings))?;
+    }
+    web::write_authorities(root, &config)?;
+    k3s::enable(root, &config)?;
     let data = rustix::fs::statvfs(root.path("var")).context("cannot measure the data partition")?;
-    services::write(root, &config, data.f_blocks * data.f_frsize)
+    daemon::enable(root, &config, data.f_blocks * data.f_frsize)
 }

@@ -1,24 +1,20 @@
 //! What a person with a screen or a serial cable sees.
 
-use std::ffi::CStr;
 use std::fmt;
 use std::fs::File;
 use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::services::{DAEMON_ENV, K3S_ENV, STEADY_INTERFACE};
-use crate::{Root, tool};
+use crate::{Root, daemon, interfaces, k3s, tool};
 
 const PERIOD: Duration = Duration::from_secs(10);
 const BOOT_SECONDS: i64 = 600;
 const DAEMON_METRICS: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 9479);
-/// The starts of the names of interfaces by which nobody reaches the device.
-const INNER_INTERFACES: [&str; 5] = ["lo", STEADY_INTERFACE, "cni", "flannel", "veth"];
 /// In characters.
 const LONGEST_LINE: usize = 600;
 
@@ -57,7 +53,7 @@ pub fn run(root: &Root) -> ! {
 impl Status {
     /// Looks at the running system.
     pub fn gather(root: &Root) -> Self {
-        let mut status = Self { addresses: addresses(), ..Self::from_files(root) };
+        let mut status = Self { addresses: interfaces::addresses(), ..Self::from_files(root) };
         let systemctl = |arguments: &[&str]| tool::run(Command::new("systemctl").args(arguments));
         match systemctl(&["list-units", "--state=failed", "--plain", "--no-legend"]) {
             Ok(failed) => {
@@ -67,9 +63,9 @@ impl Status {
             Err(error) => status.problems.push(error.to_string()),
         }
         let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec;
-        if root.path(K3S_ENV).exists() && systemctl(&["is-active", "hibernal-control-plane.service"]).is_err() {
+        if root.path(k3s::ENV).exists() && !k3s::is_active() {
             status.problems.push(waiting(uptime, "Kubernetes is not running"));
-        } else if root.path(DAEMON_ENV).exists() && !daemon_is_ready() {
+        } else if root.path(daemon::ENV).exists() && !daemon_is_ready() {
             status.problems.push(waiting(uptime, "hibernald is not ready"));
         }
         if rustix::fs::statvfs(root.path("var")).is_ok_and(|data| data.f_bavail < data.f_blocks / 10) {
@@ -124,38 +120,6 @@ pub(crate) fn daemon_is_ready() -> bool {
         stream.read_exact(&mut answer).map(|()| answer)
     };
     ask().is_ok_and(|answer| answer == *READY)
-}
-
-/// The addresses at which the device can be reached.
-pub(crate) fn addresses() -> Vec<IpAddr> {
-    let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
-    // SAFETY: getifaddrs gives a list whose entries, names and addresses are valid until freeifaddrs, and nothing
-    // borrowed from it is kept. An address is null, or has the type that its family says.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return found;
-        }
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
-            let (name, address) = (CStr::from_ptr(entry.ifa_name).to_string_lossy(), entry.ifa_addr);
-            if address.is_null() || INNER_INTERFACES.iter().any(|inner| name.starts_with(inner)) {
-                continue;
-            }
-            match i32::from((*address).sa_family) {
-                libc::AF_INET => {
-                    found.push((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into());
-                }
-                libc::AF_INET6 => {
-                    let address = Ipv6Addr::from((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr);
-                    found.extend((!address.is_unicast_link_local()).then_some(IpAddr::V6(address)));
-                }
-                _ => {}
-            }
-        }
-        libc::freeifaddrs(list);
-    }
-    found.sort();
-    found.dedup();
-    found
 }
 
 #[cfg(test)]

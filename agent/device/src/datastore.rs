@@ -32,7 +32,7 @@ pub(crate) fn endpoint() -> String {
 }
 
 /// Run before each start of the control plane.
-pub fn prepare(root: &Root) -> Result<()> {
+pub(crate) fn prepare(root: &Root) -> Result<()> {
     if check(root)? {
         // If it is running, it has seen changes that are now undone, and has bundles to install again.
         let restart = tool::run(Command::new("systemctl").args(["--no-block", "try-restart", "hibernald.service"]));

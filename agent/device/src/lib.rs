@@ -3,20 +3,24 @@
 //! Each step is one short process. It takes a [`Root`], which is `/` on a device and a scratch folder in tests.
 
 pub mod access;
-pub mod certificates;
+mod clock;
 pub mod configure;
 pub mod console;
+mod daemon;
 pub mod datastore;
 pub mod disk;
 pub mod first_boot;
+mod interfaces;
+pub mod k3s;
 mod network;
 pub mod os;
 pub mod privileged;
 mod replacement;
 pub mod reset;
 mod root;
-mod services;
 pub mod stick;
 mod tool;
+mod web;
+mod wifi;
 
 pub use root::Root;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 use hibernal_device::{
-    Root, access, certificates, configure, console, datastore, disk, first_boot, os, privileged, reset, stick,
+    Root, access, configure, console, datastore, disk, first_boot, k3s, os, privileged, reset, stick,
 };
 
 /// The steps of a Hibernal appliance. Its systemd units run them.
@@ -34,16 +34,16 @@ enum Step {
         /// The kernel's name for it, such as sdb1
         device: String,
     },
-    /// Replace a damaged datastore with its last backup
-    CheckDatastore,
+    /// Mend what a power cut or a wrong clock has left of k3s's files, and write its settings
+    PrepareK3s,
+    /// Restart k3s if its Node is gone, and clean up after it once that is Ready
+    CheckNode,
     /// Back up the datastore
     BackUpDatastore,
     /// Erase the data partition, if a reset was ordered
     FinishReset,
-    /// Succeed if a certificate of the control plane expires soon
+    /// Succeed if a certificate of the control plane expires soon, or is not yet valid
     RenewalDue,
-    /// Issue the certificates of the test image's kube-apiserver
-    CertifyApiserver,
     /// Do the one step that hibernald asks for on standard input
     #[command(name = "errand")]
     Privileged,
@@ -67,16 +67,16 @@ const FAILED: u8 = 255;
 fn run(step: Step, root: &Root) -> anyhow::Result<bool> {
     match step {
         Step::OnBootDisk { device } => return disk::holds_root(&device),
-        Step::RenewalDue => return certificates::renewal_due(root, SystemTime::now()),
+        Step::RenewalDue => return k3s::renewal_due(root, SystemTime::now()),
         Step::Configure => configure::run(root)?,
         Step::GrantAccess => access::run(root)?,
         Step::DropFirstBundles => first_boot::drop_finished_bundles(root)?,
         Step::MountStick { device } => stick::mount(root, &device)?,
         Step::UnmountStick { device } => stick::unmount(root, &device)?,
-        Step::CheckDatastore => datastore::prepare(root)?,
+        Step::PrepareK3s => k3s::prepare(root)?,
+        Step::CheckNode => k3s::check_node(root)?,
         Step::FinishReset => reset::finish(root)?,
         Step::BackUpDatastore => datastore::back_up(root)?,
-        Step::CertifyApiserver => certificates::certify_apiserver(root, SystemTime::now())?,
         Step::Privileged => privileged::run(root)?,
         Step::StartOs => os::start(root)?,
         Step::JudgeOs { patience } => os::judge(root, Duration::from_secs(patience.into()))?,

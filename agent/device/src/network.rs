@@ -6,7 +6,15 @@ use hibernal_config::{Config, Network, WireGuard};
 
 /// Each file's name and text.
 pub(crate) fn files(config: &Config) -> Vec<(&'static str, String)> {
-    let mut files = vec![("20-wired.network", wired(&config.network))];
+    let (network, dhcp) = (&config.network, Network { address: None, gateway: None, ..config.network.clone() });
+    let (wired, wireless) =
+        if config.wifi.is_some() && network.interface.is_none() { (&dhcp, network) } else { (network, &dhcp) };
+    // What has a kind is virtual, and belongs to k3s.
+    let ports = format!("Type=ether\nKind=!*\n{}", lines("Name", &network.interface));
+    let mut files = vec![("20-wired.network", link(&ports, wired, 100))];
+    if config.wifi.is_some() {
+        files.push(("25-wireless.network", link("Type=wlan\n", wireless, 600)));
+    }
     if let Some(tunnel) = &config.wireguard {
         files.push(("30-tunnel.netdev", tunnel_device(tunnel)));
         files.push(("30-tunnel.network", format!("[Match]\nName=wg0\n[Network]\nAddress={}\n", tunnel.address)));
@@ -19,23 +27,21 @@ fn lines<T: Display>(key: &str, values: impl IntoIterator<Item = T>) -> String {
     values.into_iter().map(|value| format!("{key}={value}\n")).collect()
 }
 
-fn wired(network: &Network) -> String {
+/// Of two default routes, the one with the lower `metric` is taken.
+fn link(matching: &str, network: &Network, metric: u32) -> String {
     let addressing = match network.address {
         // k3s needs its address to exist, with or without a cable.
         Some(address) => format!("Address={address}\nConfigureWithoutCarrier=yes\n"),
         None => "DHCP=yes\n".into(),
     };
     [
-        // What has a kind is virtual, and belongs to k3s.
-        "[Match]\nType=ether\nKind=!*\n",
-        &lines("Name", &network.interface),
-        "[Network]\nMulticastDNS=yes\n",
-        &addressing,
-        &lines("Gateway", network.gateway),
+        &format!("[Match]\n{matching}[Network]\nMulticastDNS=yes\n{addressing}"),
         &lines("DNS", &network.dns),
         &lines("NTP", &network.ntp),
-        "[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\n[DHCPv6]\nUseHostname=no\n",
+        &String::from_iter(network.gateway.map(|gateway| format!("[Route]\nGateway={gateway}\nMetric={metric}\n"))),
+        &format!("[DHCPv4]\nClientIdentifier=mac\nUseHostname=no\nRouteMetric={metric}\n[DHCPv6]\nUseHostname=no\n"),
     ]
+    .map(String::as_str)
     .concat()
 }
 
@@ -80,6 +86,16 @@ mod tests {
         let lines = ["Name=eth1", "Address=192.0.2.7/24", "Gateway=192.0.2.1", "DNS=192.0.2.3", "NTP=time.example"];
         check(settings, "20-wired.network", &lines, &["DHCP="]);
         check(settings, "20-wired.network", &["ConfigureWithoutCarrier=yes"], &[]);
+    }
+
+    #[test]
+    fn a_fixed_address_is_the_wireless_interfaces_unless_a_port_is_named() {
+        for (port, fixed, leased) in [("", "25-wireless", "20-wired"), (", interface: eth0", "20-wired", "25-wireless")]
+        {
+            let settings = format!("wifi: {{ssid: a, country: DE}}\nnetwork: {{address: 192.0.2.7/24{port}}}");
+            check(&settings, &format!("{fixed}.network"), &["Address=192.0.2.7/24"], &["DHCP="]);
+            check(&settings, &format!("{leased}.network"), &["DHCP=yes"], &["Address="]);
+        }
     }
 
     #[test]

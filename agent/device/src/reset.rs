@@ -10,7 +10,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use hibernal_config::Role;
 
-use crate::root::{CONFIG, remove};
+use crate::root::{CONFIG, flush, remove};
 use crate::{Root, first_boot, os, tool};
 
 /// `hibernal-reset.service` runs only if this exists.
@@ -51,10 +51,9 @@ pub fn finish(root: &Root) -> Result<()> {
     if let Ok(config) = root.config() {
         first_boot::seed_authorities(root, &config)?;
     }
-    let flush = || rustix::fs::syncfs(fs::File::open(root.path("var"))?).context("cannot flush the data partition");
-    flush()?;
+    flush(root)?;
     remove(&root.path(ORDER))?;
-    flush()?;
+    flush(root)?;
     root.notify("reset", "the device has been reset")
 }
 

@@ -12,7 +12,11 @@ use hibernal_config::Config;
 
 /// The configuration that the device adopted. Its presence is what makes a device configured.
 pub(crate) const CONFIG: &str = "var/lib/hibernal/device/hibernal.yaml";
+/// The folder that `hibernald.service` tells the daemon about.
+pub(crate) const SHARED: &str = "run/hibernal";
 pub(crate) const SIDELOAD: &str = "var/lib/hibernal/sideload";
+/// k3s's data folder.
+pub(crate) const K3S: &str = "var/lib/rancher/k3s";
 pub(crate) const TLS: &str = "var/lib/rancher/k3s/server/tls";
 /// The user that `hibernald` runs as.
 pub(crate) const DAEMON_USER: &str = "hibernal";
@@ -108,6 +112,11 @@ pub(crate) fn remove(path: &Path) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result.with_context(|| format!("cannot delete {path:?}")),
     }
+}
+
+/// Writes out all that has been written to the data partition.
+pub(crate) fn flush(root: &Root) -> Result<()> {
+    rustix::fs::syncfs(fs::File::open(root.path("var"))?).context("cannot flush the data partition")
 }
 
 /// A folder's entries in order, without hidden ones such as the `._*` files of macOS. A missing folder has none.

@@ -114,6 +114,7 @@ fn joining_seed(fleet: &Fleet, config: &Config, named: Option<Config>) -> Result
         "join: {} uses DHCP, so it cannot have other nodes; flash it with --address",
         first.name
     );
+    ensure!(first.admits_peers(), "join: {} has the profile operators-only, so it cannot have other nodes", first.name);
     let seed = first.seed.as_ref().context("the server has no seed")?;
     Ok(Seed {
         daemon: Some(seed.daemon_credential(&config.name, SystemTime::now())?),

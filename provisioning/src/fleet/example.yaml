@@ -7,12 +7,28 @@ name: shed
 #role: agent
 #join: https://192.168.1.10:6443
 
+# full, or operators-only for a single server that runs no Pods.
+#profile: full
+
 # Without an address the device uses DHCP.
 #network:
 #  address: 192.168.1.20/24
 #  gateway: 192.168.1.1
 #  dns: [192.168.1.1]
 #  ntp: [time.example.com]
+
+# WPA2 or WPA3. Quote a name or a password that has more than letters, digits and spaces.
+#wifi:
+#  ssid: Garden
+#  password: 'correct horse'
+#  country: DE
+
+# For downloads and container images.
+#proxy:
+#  url: http://proxy.example.com:3128
+#  except: [example.com]
+#registryMirrors:
+#  docker.io: [https://mirror.example.com]
 
 # More names for the API server's certificate.
 #tlsNames: [shed.example.com]

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use hibernal_base::file::{folder_of, write_atomically};
 use hibernal_bundle::SigningKey;
-use hibernal_config::{Config, UpdateCertificate};
+use hibernal_config::{Certificate, Config};
 
 use crate::terminal;
 
@@ -99,12 +99,12 @@ impl Fleet {
     }
 
     /// The certificates that a new device gets. Without one it could never be updated, so an older folder gains one.
-    pub fn update_certificates(&self) -> Result<Vec<UpdateCertificate>> {
+    pub fn update_certificates(&self) -> Result<Vec<Certificate>> {
         let (key, certificate) = self.update_identity();
         if self.add_update_key()? {
             terminal::note(&format!("Made {}, which signs OS updates. Keep it secret and back it up.", key.display()));
         }
-        Ok(UpdateCertificate::read(&certificate)?)
+        Ok(Certificate::read(&certificate)?)
     }
 
     /// Returns whether the fleet lacked it.
@@ -123,7 +123,7 @@ impl Fleet {
         if !ignored.lines().any(|line| line.trim_start_matches('/') == UPDATE_KEY) {
             write_atomically(&ignore, format!("{}\n/{UPDATE_KEY}\n", ignored.trim_end()).as_bytes())?;
         }
-        let identity = UpdateCertificate::generate()?;
+        let identity = Certificate::generate_for_updates()?;
         write_atomically(&key, identity.key.as_bytes())?;
         write_atomically(&certificate, identity.certificate.as_bytes())?;
         Ok(true)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use hibernal_config::{API_PORT, Config, Role, TrustedKey};
+use hibernal_config::{API_PORT, Certificate, Config, Profile, Proxy, Role, TrustedKey};
 use ipnet::IpNet;
 
 use super::folder::Fleet;
@@ -24,6 +24,9 @@ pub struct Settings {
     /// The device's part in its cluster [default: single, or agent with --join]
     #[arg(long, value_parser = PossibleValuesParser::new(["single", "server", "agent"]).try_map(|role| serde_json::from_value::<Role>(role.into())))]
     role: Option<Role>,
+    /// operators-only runs no Pods, and needs half the memory [default: full]
+    #[arg(long, value_parser = PossibleValuesParser::new(["full", "operators-only"]).try_map(|profile| serde_json::from_value::<Profile>(profile.into())))]
+    profile: Option<Profile>,
     /// Join the cluster of this server, by its name in the fleet
     #[arg(long, value_name = "DEVICE")]
     join: Option<String>,
@@ -36,6 +39,12 @@ pub struct Settings {
     /// A name server; may be repeated
     #[arg(long, value_name = "IP", value_delimiter = ',')]
     dns: Vec<IpAddr>,
+    /// An HTTP proxy for downloads and container images
+    #[arg(long, value_name = "URL")]
+    proxy: Option<String>,
+    /// Certificate authorities to trust for those, beside the public ones; may be repeated
+    #[arg(long, value_name = "FILE.pem")]
+    ca: Vec<PathBuf>,
     /// Another name or address for the API server's certificate; may be repeated
     #[arg(long = "tls-name", value_name = "HOST", value_delimiter = ',')]
     tls_names: Vec<String>,
@@ -107,23 +116,22 @@ impl Settings {
         }
         self.apply(&mut config);
         for file in std::iter::once(&fleet.public_key()).chain(&self.trust) {
-            for key in TrustedKey::read(file)? {
-                if !config.trusted_keys.contains(&key) {
-                    config.trusted_keys.push(key);
-                }
-            }
+            add_new(&mut config.trusted_keys, TrustedKey::read(file)?);
         }
-        for certificate in fleet.update_certificates()? {
-            if !config.update_certificates.contains(&certificate) {
-                config.update_certificates.push(certificate);
-            }
+        for file in &self.ca {
+            add_new(&mut config.certificate_authorities, Certificate::read(file)?);
         }
+        add_new(&mut config.update_certificates, fleet.update_certificates()?);
         config.check().map_err(anyhow::Error::msg)?;
         Ok(Wanted { config, joins, keys_of: known.filter(|_| !self.new_keys) })
     }
 
     fn apply(&self, config: &mut Config) {
         config.role = self.role.unwrap_or(config.role);
+        config.profile = self.profile.unwrap_or(config.profile);
+        if let Some(url) = self.proxy.clone() {
+            config.proxy = Some(Proxy { url, except: config.proxy.take().map(|old| old.except).unwrap_or_default() });
+        }
         config.network.address = self.address.or(config.network.address);
         config.network.gateway = self.gateway.or(config.network.gateway);
         config.channel = self.channel.clone().or(config.channel.take());
@@ -132,6 +140,14 @@ impl Settings {
         }
         if !self.tls_names.is_empty() {
             config.tls_names.clone_from(&self.tls_names);
+        }
+    }
+}
+
+fn add_new<T: PartialEq>(list: &mut Vec<T>, items: Vec<T>) {
+    for item in items {
+        if !list.contains(&item) {
+            list.push(item);
         }
     }
 }

@@ -13,18 +13,16 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use hibernal_bundle::os::{RELEASE_FILE, Release};
-use hibernal_config::{Role, UpdateCertificate};
+use hibernal_config::{Certificate, Role};
 use hibernal_privileged::{Reply, Report, Staged, Trial};
 
 use self::order::Slot;
-use self::steps::Device;
+use self::steps::{Baseline, Device};
 use self::storage::Disk;
 pub use self::trial::judge;
-use crate::root::make_folder;
-use crate::{Root, console, tool};
+use crate::root::{SHARED, make_folder};
+use crate::{Root, interfaces, k3s, tool};
 
-/// The folder that `hibernald.service` tells the daemon about.
-const SHARED: &str = "run/hibernal";
 const LOCK: &str = "run/hibernal/os.lock";
 const TOPIC: &str = "os-update";
 
@@ -131,7 +129,7 @@ fn unmount(root: &Root) {
 /// datastore back.
 pub fn start(root: &Root) -> Result<()> {
     let certificates = root.config().map(|config| config.update_certificates).unwrap_or_default();
-    root.write(rauc::KEYRING, &certificates.iter().map(UpdateCertificate::to_pem).collect::<String>())?;
+    root.write(rauc::KEYRING, &certificates.iter().map(Certificate::to_pem).collect::<String>())?;
     let trial = root.read("proc/cmdline")?.split_whitespace().any(|word| word == "hibernal.trial");
     let _lock = wait_for_lock(root)?;
     let mut device = open(root)?;
@@ -184,7 +182,10 @@ pub(crate) fn switch(root: &Root) -> Result<()> {
         let next = device.record.staged.as_ref().map(|staged| staged.release.version);
         let trial = next.map(|version| Trial { version, waiting_for: String::new() });
         write_report(root, &Report { trial, ..report(device) })?;
-        device.switch(!console::addresses().is_empty())
+        device.switch(Baseline {
+            had_address: !interfaces::addresses().is_empty(),
+            had_ready_node: k3s::node_is_ready(root),
+        })
     })?;
     tool::run(Command::new("systemctl").args(["--no-block", "reboot"])).map(drop)
 }

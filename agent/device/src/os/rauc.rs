@@ -77,7 +77,7 @@ fn gist(error: &anyhow::Error) -> String {
 #[cfg(test)]
 mod tests {
     use hibernal_bundle::os::Version;
-    use hibernal_config::UpdateCertificate;
+    use hibernal_config::Certificate;
 
     use super::*;
     use crate::root::scratch;
@@ -86,7 +86,7 @@ mod tests {
     fn only_a_manifest_that_the_trusted_key_signed_is_believed() {
         let (_folder, root) = scratch();
         let release = Release { version: Version(2, 0, 0), board: "rpi4".into(), kubernetes: Version(1, 35, 1) };
-        let [ours, theirs] = [(); 2].map(|()| UpdateCertificate::generate().unwrap());
+        let [ours, theirs] = [(); 2].map(|()| Certificate::generate_for_updates().unwrap());
         let manifest =
             format!("{}[bundle]\nformat=verity\n[image.root]\nfilename={IMAGE_FILE}\n", release.to_manifest());
         let image: String = std::iter::repeat_with(fastrand::alphanumeric).take(20_000).collect();

@@ -42,12 +42,20 @@ pub(super) struct Switch {
     from_slot: Slot,
     from: Release,
     pub(super) to: Release,
-    /// Whether the device could be reached before. If so, it must be afterwards.
-    pub(super) had_address: bool,
+    #[serde(flatten)]
+    pub(super) before: Baseline,
     /// What the new system last lacked, once it has started at all.
     pub(super) waiting_for: Option<String>,
     /// Why the new system gave itself up.
     verdict: Option<String>,
+}
+
+/// What held before a switch, and so must hold after it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Baseline {
+    pub(super) had_address: bool,
+    pub(super) had_ready_node: bool,
 }
 
 /// A running device.
@@ -169,12 +177,12 @@ impl<S: Storage> Device<S> {
     }
 
     /// After this, the next boot tries the staged system.
-    pub(super) fn switch(&mut self, had_address: bool) -> Result<()> {
+    pub(super) fn switch(&mut self, before: Baseline) -> Result<()> {
         self.refuse_during_trial()?;
         let to = self.record.staged.as_ref().context("nothing is staged")?.release.clone();
         self.storage.back_up(self.running.kubernetes, to.kubernetes)?;
         let (from_slot, from) = (self.slot, self.running.clone());
-        self.record.switch = Some(Switch { from_slot, from, to, had_address, waiting_for: None, verdict: None });
+        self.record.switch = Some(Switch { from_slot, from, to, before, waiting_for: None, verdict: None });
         self.save()?;
         let armed = self.storage.set_order(Order { good: self.slot, tries: Tries::Left(TRIES), spare: false });
         armed.or_else(|error| {

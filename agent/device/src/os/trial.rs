@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::steps::Baseline;
 use super::{open, publish, wait_for_lock};
-use crate::{Root, console, tool};
+use crate::{Root, console, interfaces, k3s, tool};
 
 const POLL: Duration = Duration::from_secs(3);
 /// How long everything must stay healthy, without a restart.
@@ -18,10 +19,10 @@ const UNITS: [(&str, &str); 2] =
 pub fn judge(root: &Root, patience: Duration) -> Result<()> {
     let _lock = wait_for_lock(root)?;
     let mut device = open(root)?;
-    let needs_address = device.record.switch.as_ref().is_some_and(|switch| switch.had_address);
+    let before = device.record.switch.as_ref().map(|switch| switch.before).unwrap_or_default();
     let (began, mut steady, mut noted) = (Instant::now(), None, Vec::new());
     loop {
-        let lacking = match health(needs_address) {
+        let lacking = match health(root, before) {
             Ok(runs) => {
                 let since = steady.filter(|(known, _)| *known == runs).map_or_else(Instant::now, |(_, since)| since);
                 if since.elapsed() >= STEADY {
@@ -54,7 +55,7 @@ pub fn judge(root: &Root, patience: Duration) -> Result<()> {
 }
 
 /// Something that changes when a unit restarts, or what is wrong.
-fn health(needs_address: bool) -> Result<String, String> {
+fn health(root: &Root, before: Baseline) -> Result<String, String> {
     let mut runs = String::new();
     for (unit, name) in UNITS {
         let mut show = Command::new("systemctl");
@@ -63,8 +64,10 @@ fn health(needs_address: bool) -> Result<String, String> {
     }
     if !console::daemon_is_ready() {
         Err("hibernald runs, but has not reached the API server".into())
-    } else if needs_address && console::addresses().is_empty() {
+    } else if before.had_address && interfaces::addresses().is_empty() {
         Err("the device has no network address, and had one before".into())
+    } else if before.had_ready_node && !k3s::node_is_ready(root) {
+        Err("the Node is not Ready, and was before".into())
     } else {
         Ok(runs)
     }

@@ -1,12 +1,6 @@
-# Defaults for a small board. What differs between devices is written to config.yaml.d at each boot.
-disable: [traefik, servicelb, metrics-server]
-disable-cloud-controller: true
-disable-helm-controller: true
-write-kubeconfig: /run/k3s/admin.yaml
-resolv-conf: /run/systemd/resolve/resolv.conf
+# What both `k3s server` and `k3s agent` get. The rest is written to config.yaml.d before each start.
+resolv-conf: /etc/rancher/k3s/resolv.conf
 prefer-bundled-bin: true
-kube-apiserver-arg:
-  - profiling=false
 kubelet-arg:
   # The default is on the read-only root.
   - volume-plugin-dir=/var/lib/kubelet/volume-plugins

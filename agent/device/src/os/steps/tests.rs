@@ -95,14 +95,14 @@ impl Disk {
             disk.write(|disk| disk.slots[target].1 = Quality::HalfWritten)?;
             disk.write(|disk| disk.slots[target] = (release, quality))
         })?;
-        device.switch(true)?;
+        device.switch(Baseline::default())?;
         self.boot().map(drop)
     }
 
     fn roll_back(&mut self, may_restore: bool) -> Result<()> {
         let mut device = self.boot()?;
         device.stage_previous(true, may_restore)?;
-        device.switch(true)?;
+        device.switch(Baseline::default())?;
         self.boot().map(drop)
     }
 }
@@ -212,4 +212,13 @@ fn an_ordinary_boot_writes_nothing_and_the_spare_takes_over_for_good() {
     Device { record, storage: &mut disk, running: release(1, 34), slot: Slot::A }.start(false).unwrap();
     assert_eq!(disk.order, Order::settled(Slot::A, false));
     assert!(disk.record.failure.unwrap().reason.contains("slot B can no longer be loaded"));
+}
+
+#[test]
+fn a_switch_is_recorded_as_the_first_release_reads_and_writes_it() {
+    let release = serde_json::json!({"version": "1.0.0", "board": "rpi4", "kubernetes": "1.37.1"});
+    let old = serde_json::json!({"fromSlot": Slot::named("A"), "from": release, "to": release, "hadAddress": true});
+    let switch: Switch = serde_json::from_value(old).unwrap();
+    assert_eq!(switch.before, Baseline { had_address: true, had_ready_node: false });
+    assert_eq!(serde_json::to_value(switch).unwrap()["hadAddress"], true);
 }

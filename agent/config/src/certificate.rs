@@ -1,4 +1,4 @@
-//! The certificate that signs OS updates.
+//! A certificate that a device trusts: one that signs OS updates, or an authority of the web.
 
 use std::fmt;
 use std::path::Path;
@@ -17,13 +17,13 @@ const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";
 const LARGEST_FILE: u64 = 1 << 20;
 
-/// A certificate whose OS updates are installed. It displays as its PEM body, on one line.
+/// An X.509 certificate. It displays as its PEM body, on one line.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct UpdateCertificate(Vec<u8>);
+pub struct Certificate(Vec<u8>);
 
-impl UpdateCertificate {
+impl Certificate {
     /// Makes a key, and a certificate that is valid from 1970 to 9999, so that no clock is wrong for it.
-    pub fn generate() -> Result<Identity, Error> {
+    pub fn generate_for_updates() -> Result<Identity, Error> {
         let failed = |cause: rcgen::Error| Error::Invalid(format!("cannot make the update certificate: {cause}"));
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(failed)?;
         let mut params = CertificateParams::default();
@@ -54,10 +54,13 @@ impl UpdateCertificate {
     }
 }
 
-impl Scalar for UpdateCertificate {
+impl Scalar for Certificate {
     fn parse(text: &str) -> Result<Self, String> {
         if text.contains("PRIVATE KEY") {
-            return Err("this is a private key; keep it secret, and give the text of update.crt".into());
+            return Err("this is a private key; keep it secret, and give the text of the .crt file".into());
+        }
+        if text.matches(BEGIN).count() > 1 {
+            return Err("these are several certificates; give each as an entry of its own".into());
         }
         let body: String = text.replace(BEGIN, "").replace(END, "").split_whitespace().collect();
         // What is signed, the algorithm and the signature. A key's first field is a number.
@@ -66,11 +69,11 @@ impl Scalar for UpdateCertificate {
             fields.is_ok_and(|fields| fields.iter().map(|field| field[0]).eq([0x30, 0x30, 0x03]))
         };
         let der = BASE64_STANDARD.decode(body).ok().filter(is_certificate);
-        der.map(Self).ok_or_else(|| "this is not a whole certificate; give the text of update.crt".into())
+        der.map(Self).ok_or_else(|| "this is not a whole certificate; give the text of the .crt file".into())
     }
 }
 
-impl fmt::Display for UpdateCertificate {
+impl fmt::Display for Certificate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&BASE64_STANDARD.encode(&self.0))
     }
@@ -82,15 +85,15 @@ mod tests {
 
     #[test]
     fn a_certificate_is_read_however_it_was_pasted_and_a_key_or_a_part_is_not() {
-        let Identity { certificate: pem, key } = UpdateCertificate::generate().unwrap();
-        let certificate = UpdateCertificate::parse(&pem).unwrap();
+        let Identity { certificate: pem, key } = Certificate::generate_for_updates().unwrap();
+        let certificate = Certificate::parse(&pem).unwrap();
         assert_eq!(certificate.to_pem(), pem);
         for spelling in [pem.replace('\n', "\r\n"), pem.replace('\n', " "), certificate.to_string()] {
-            assert_eq!(UpdateCertificate::parse(&spelling).as_ref(), Ok(&certificate));
+            assert_eq!(Certificate::parse(&spelling).as_ref(), Ok(&certificate));
         }
         let bare_key: String = key.lines().filter(|line| !line.starts_with('-')).collect();
-        for wrong in [&key, &bare_key, &certificate.to_string()[..200], ""] {
-            assert!(UpdateCertificate::parse(wrong).is_err());
+        for wrong in [&key, &bare_key, &pem.repeat(2), &certificate.to_string()[..200], ""] {
+            assert!(Certificate::parse(wrong).is_err());
         }
     }
 }
