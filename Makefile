@@ -26,6 +26,7 @@ GUESTS := -p hibernal-operator -p ring-rust -p probe
 SHELL_SCRIPTS = .ci/run $(shell grep -rlE '^.(!.*sh$$| shellcheck shell)' scripts operators)
 
 FIXTURES := hw-tests/fixtures/tally hw-tests/fixtures/stamper
+GO_PROGRAMS := $(FIXTURES) image/test/programs
 # The tests that start no server and run no built program.
 UNIT_TESTS := --lib --bins $(addprefix --test=,egress file guests manifests placement pressure reader schedule store)
 
@@ -98,11 +99,11 @@ lint:
 	cargo fmt --all --check
 	$(CARGO) clippy $(PROFILE) --locked $(PACKAGES) --all-targets -- -D warnings
 	scripts/cargo-wasm clippy --locked $(GUESTS) -- -D warnings
-	@unformatted=$$(gofmt -l agent operators $(FIXTURES)) && { [ -z "$$unformatted" ] || ! echo "run gofmt -w on $$unformatted"; }
+	@unformatted=$$(gofmt -l agent operators $(GO_PROGRAMS)) && { [ -z "$$unformatted" ] || ! echo "run gofmt -w on $$unformatted"; }
 	$(GO) vet -trimpath ./...
 	GOOS=wasip1 GOARCH=wasm $(GO) vet -trimpath -tags=ossignal ./...
 	go vet agent/sandbox/src/go/fixture/main.go
-	for fixture in $(FIXTURES); do CGO_ENABLED=0 go -C $$fixture vet -trimpath ./... || exit; done
+	for module in $(GO_PROGRAMS); do CGO_ENABLED=0 go -C $$module vet -trimpath ./... || exit; done
 	scripts/install-tools shellcheck
 	$(HIBERNAL_CACHE)/bin/shellcheck --external-sources $(SHELL_SCRIPTS)
 

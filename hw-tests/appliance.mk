@@ -2,6 +2,7 @@
 
 APPLIANCE_TESTS = $(CARGO_TEST) --test appliance -- --test-threads=1 --nocapture
 
+.PHONY: node-image test-node test-footprint test-peripherals
 .PHONY: test-hw test-appliance test-appliance-more test-power-cuts test-updates test-board test-getting-started lint-appliance
 
 SHELL_SCRIPTS += hw-tests/getting-started
@@ -22,6 +23,22 @@ test-updates: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-im
 	scripts/install-appliance-tools disks emulator updates
 	$(APPLIANCE_TESTS) updates:: rollback::
 
+# With K3S_DIR these three boot the real k3s, inside QEMU alone.
+node-image test-node test-footprint test-peripherals: export IMAGE_VARIANT = $(if $(K3S_DIR),test-k3s,test-apiserver)
+
+node-image: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm
+	$(MAKE) test-image TEST_VARIANT=$(IMAGE_VARIANT)
+	scripts/install-appliance-tools disks emulator updates
+
+test-node: node-image
+	$(APPLIANCE_TESTS) node:: joining::
+
+test-footprint: node-image dist/operators/ring-go.wasm
+	MINUTES='$(MINUTES)' $(APPLIANCE_TESTS) footprint::
+
+test-peripherals: node-image
+	$(APPLIANCE_TESTS) peripherals::
+
 test-getting-started: tools
 	scripts/install-appliance-tools disks emulator updates
 	PATH="$(HIBERNAL_CACHE)/bin:$$PATH:/usr/sbin" hw-tests/getting-started
@@ -32,6 +49,8 @@ test-hw:
 	$(MAKE) test-appliance-more
 	$(MAKE) test-updates
 	$(MAKE) test-power-cuts
+	$(MAKE) test-node
+	$(MAKE) test-peripherals
 
 test-board: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm
 	BOARD_KUBECONFIG='$(abspath $(BOARD_KUBECONFIG))' BOARD_KEY='$(abspath $(BOARD_KEY))' $(APPLIANCE_TESTS) board::

@@ -3,7 +3,7 @@
 BOARD ?= x86_64
 MACHINE = $(shell sed -n 's/^machine=//p' image/boards/$(BOARD)/settings)
 ARCH = $(shell sed -n 's/^arch=//p' image/boards/$(BOARD)/settings)
-# kube-apiserver and kine are at hand only for this machine's own architecture.
+# The parts of the stand-in for k3s are at hand only for this machine's own architecture.
 ifeq ($(MACHINE),$(shell uname -m))
 DEVICE_BUILD = native
 DEVICE_PROGRAMS = $(NATIVE)
@@ -27,8 +27,8 @@ test-image: known-board $(DEVICE_BUILD) dist/hibernald dist/operators/reloader.w
 
 # What test-image needs that does not depend on our programs.
 test-image-parts: known-board
-	image/debian/kine
-	image/debian/base $(ARCH)
+	image/test/parts
+	image/debian/base $(ARCH) $(shell sed -n 's/^kernel_suite=//p' image/boards/$(BOARD)/settings)
 
 cross: known-board
 	image/cross-build $(MACHINE)

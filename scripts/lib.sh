@@ -28,22 +28,24 @@ from_conda() {
   return 1
 }
 
-# from_debian SUITE PACKAGE DIR: unpacks a package of any Debian suite, without root and without touching the
+# from_debian SUITE "PACKAGE..." DIR: unpacks packages of any Debian suite, without root and without touching the
 # system's apt state. Fails where the system has no Debian mirror.
 from_debian() {
-  local suite=$1 package=$2 dir=$3 keyring=/usr/share/keyrings/debian-archive-keyring.gpg mirror state status=0
+  local suite=$1 dir=$3 keyring=/usr/share/keyrings/debian-archive-keyring.gpg packages mirror state status=0
+  read -ra packages <<<"$2"
   have apt-get && [[ -r $keyring ]] || return 1
   # shellcheck disable=SC2016 # apt expands the variable
   mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep '/debian/$' | sed -n 1p)
   [[ -n $mirror ]] || return 1
-  say "unpacking $package from Debian $suite"
+  say "unpacking $2 from Debian $suite"
   state=$(mktemp -d)
   mkdir -p "$state/lists/partial"
   echo "deb [signed-by=$keyring] $mirror $suite main" >"$state/sources.list"
   local apt=(apt-get -qq -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-
     -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state" -o Dir::State::Status=/dev/null
     -o Acquire::Languages=none -o "APT::Sandbox::User=$(id -un)")
-  (cd "$state" && "${apt[@]}" update && "${apt[@]}" download "$package" && rm -rf "$dir" && dpkg -x ./*.deb "$dir") >&2 ||
+  (cd "$state" && "${apt[@]}" update && "${apt[@]}" download "${packages[@]}" && rm -rf "$dir" && mkdir -p "$dir" &&
+    printf '%s\0' ./*.deb | xargs -0 -I{} dpkg -x {} "$dir") >&2 ||
     status=$?
   rm -rf "$state"
   return "$status"

@@ -29,7 +29,8 @@ pub async fn only_documented_ports_listen(machine: &mut Machine) -> Result<()> {
             _ => "network",
         };
         let row = format!("| {port}/{protocol} | {reach} |");
-        ensure!(manual.contains(&row), "this listens and is not documented as `{row}`: {line}");
+        let is_its = |row: &str| row.contains(&format!(" {port}/{protocol}")) && row.contains(&format!("| {reach} |"));
+        ensure!(manual.lines().any(is_its), "this listens and is not documented as `{row}`: {line}");
         seen.insert(row);
     }
     ensure!(seen.contains("| 6443/tcp | network |"), "the API server is not among {seen:?}");
@@ -43,18 +44,5 @@ pub async fn disk_class_is(machine: &mut Machine, class: &str) -> Result<()> {
     let line = patiently("the daemon classes its disk", async || machine.run(find).await).await?;
     println!("{line}");
     ensure!(line.contains(&format!("class={class}")), "expected {class}: {line}");
-    Ok(())
-}
-
-/// Leaves the device alone for a while. Prints what it writes meanwhile, and then its memory and its large programs'.
-pub async fn print_idle_figures(machine: &mut Machine) -> Result<()> {
-    let script = "written() { awk '{ print int($7 / 2) }' /sys/block/sda/stat; }
-        sleep 45; sync; before=$(written); sleep 120
-        echo $(($(written) - before)) KiB written in 120 s
-        head -n 3 /proc/meminfo
-        for unit in hibernald hibernal-console kube-apiserver kine; do
-            echo $unit $(grep ^Pss: /proc/$(systemctl show -P MainPID $unit)/smaps_rollup)
-        done";
-    println!("{}", machine.run(script).await?);
     Ok(())
 }

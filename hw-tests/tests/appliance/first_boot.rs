@@ -7,7 +7,7 @@ use hibernal_config::Config;
 use hibernal_hw_tests::Port;
 use serde_json::json;
 
-use crate::machine::{Machine, image};
+use crate::machine::{Machine, NO_PODS, image};
 use crate::ring::patiently;
 use crate::workstation::Workstation;
 use crate::{checks, ring, sticks};
@@ -23,7 +23,7 @@ async fn a_flashed_device_runs_a_sticks_operator_and_again_after_a_reboot() -> R
     let flashed = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
     workstation.small_bundle("first", "fleet/signing.key").await?;
     workstation.write_on_windows("shed.yaml", "name: shed\n")?;
-    let flags = format!("--config shed.yaml --bundle first.hib --server {}", port.address());
+    let flags = format!("--config shed.yaml {NO_PODS} --bundle first.hib --server {}", port.address());
     workstation.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
     ring::bundle(&workstation, "fleet/signing.key", "x86_64").await?;
     sticks::make(&workstation, "ring", "fat", true).await?;

@@ -16,9 +16,17 @@ use crate::workstation::Workstation;
 /// QEMU's flags for a boot that is cheap to emulate. On a busy host, two processors mostly wait for each other.
 pub const LEAN: &str = "-smp 1 -machine sata=off,smbus=off";
 
+/// The profile of tests that need no Pod, which boots sooner.
+pub const NO_PODS: &str = "--profile operators-only";
+
+/// What the image has in the place of k3s, by its name in image/debian/build.
+pub fn variant() -> String {
+    env::var("IMAGE_VARIANT").unwrap_or("test-apiserver".into())
+}
+
 /// The image that the tests flash, quoted for a shell.
 pub fn image() -> Result<String> {
-    Ok(format!("'{}'", dist("images/hibernal-x86_64-test-apiserver.img")?.display()))
+    Ok(format!("'{}'", dist(&format!("images/hibernal-x86_64-{}.img", variant()))?.display()))
 }
 
 pub struct Machine {
@@ -33,20 +41,32 @@ struct Lines(BufReader<UnixStream>);
 impl Machine {
     /// Starts QEMU on `disk.img`, paused. `flags` go to `hibernal vm`, and `qemu` to QEMU.
     pub async fn new(workstation: &Workstation, port: &Port, flags: &str, qemu: &str) -> Result<Self> {
+        Self::named("shed", "disk.img", workstation, port, flags, qemu).await
+    }
+
+    /// The same for another device, or on another disk.
+    pub async fn named(
+        name: &str,
+        disk: &str,
+        workstation: &Workstation,
+        port: &Port,
+        flags: &str,
+        qemu: &str,
+    ) -> Result<Self> {
         let command = workstation.command(&format!(
-            "exec hibernal vm --name shed --disk disk.img --memory 1024 --port {} {flags} -- -S \
-            -set drive.drive.cache=unsafe {qemu} -qmp unix:monitor,server=on,wait=off -device virtio-serial \
-            -chardev socket,id=shell,path=shell,server=on,wait=off \
+            "exec hibernal vm --name {name} --disk {disk} --memory 1024 --port {} {flags} -- -S \
+            -set drive.drive.cache=unsafe {qemu} -qmp unix:{name}.monitor,server=on,wait=off -device virtio-serial \
+            -chardev socket,id=shell,path={name}.shell,server=on,wait=off \
             -device virtserialport,name=hibernal.shell,chardev=shell",
             port.address().port()
         ))?;
-        let console = workstation.path("console.log");
+        let console = workstation.path(&format!("{name}.console"));
         fs::write(&console, "")?;
         println!("booting; the console is in {}", console.display());
         let mut qemu = Process::spawn(command, &console)?;
         let mut sockets = None;
-        let connect =
-            async |name| anyhow::Ok(Lines(BufReader::new(UnixStream::connect(workstation.path(name)).await?)));
+        let path = |socket| workstation.path(&format!("{name}.{socket}"));
+        let connect = async |socket| anyhow::Ok(Lines(BufReader::new(UnixStream::connect(path(socket)).await?)));
         qemu.serving("QEMU", async || {
             sockets = Some((connect("monitor").await?, connect("shell").await?));
             Ok(())
@@ -58,11 +78,16 @@ impl Machine {
         Ok(this)
     }
 
+    /// Lets it run, and waits for its shell.
+    pub async fn boot(&mut self) -> Result<()> {
+        self.monitor("cont", json!({})).await?;
+        patiently("the shell answers", async || Ok(self.run("true").await)).await?.map(drop)
+    }
+
     /// Boots, runs `checks` and shuts down. A failure carries the device's logs.
     pub async fn session(mut self, checks: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let outcome = async {
-            self.monitor("cont", json!({})).await?;
-            patiently("the shell answers", async || Ok(self.run("true").await)).await??;
+            self.boot().await?;
             checks(&mut self).await
         };
         let outcome = tokio::select! {

@@ -4,13 +4,23 @@ mod aarch64;
 mod board;
 mod checks;
 mod first_boot;
+mod footprint;
+mod joining;
 mod loop_disks;
 mod machine;
+mod node;
 mod operators;
+mod peripherals;
 mod power_cuts;
+#[allow(dead_code, reason = "the tests of delivery use more of it")]
+#[path = "../delivery/proxy.rs"]
+mod proxy;
 mod recovery;
 mod ring;
 mod rollback;
+#[allow(dead_code, reason = "the tests of delivery use more of it")]
+#[path = "../delivery/server.rs"]
+mod server;
 mod site;
 #[path = "../fleet/small_image.rs"]
 mod small_image;

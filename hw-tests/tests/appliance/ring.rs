@@ -44,6 +44,11 @@ pub async fn answers(workstation: &Workstation) -> Result<()> {
     patiently("kubectl get wasmoperators", async || workstation.run("kubectl get wasmoperators").await).await.map(drop)
 }
 
+/// Waits until the CLI reaches the daemon.
+pub async fn managed(workstation: &Workstation) -> Result<()> {
+    patiently("the management API answers", async || workstation.run("hibernal ls bundles").await).await.map(drop)
+}
+
 /// Sees the installed ring operator reconcile, swap out, wake for a change, and log.
 pub async fn works(workstation: &Workstation) -> Result<()> {
     patiently("the operator is Ready", async || listing(workstation).await).await?;
@@ -87,7 +92,7 @@ pub async fn reconciles(workstation: &Workstation) -> Result<()> {
 
 /// Installs `ring.hib` over the network, sees it work, and removes it.
 pub async fn works_when_pushed(workstation: &Workstation) -> Result<()> {
-    patiently("the management API answers", async || workstation.run("hibernal ls bundles").await).await?;
+    managed(workstation).await?;
     workstation.run("hibernal push ring.hib").await?;
     works(workstation).await?;
     workstation.run("hibernal rm bundle/hibernal-test").await?;

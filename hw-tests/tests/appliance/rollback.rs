@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use hibernal_hw_tests::Port;
 
 use crate::checks;
-use crate::machine::{LEAN, Machine, image};
-use crate::ring::{self, patiently};
+use crate::machine::{LEAN, Machine, NO_PODS, image};
+use crate::ring;
 use crate::systems::{self, FLASHED, NEXT};
 use crate::workstation::Workstation;
 
@@ -13,19 +13,17 @@ use crate::workstation::Workstation;
 async fn a_kept_update_is_taken_back_and_the_data_stays() -> Result<()> {
     let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
     ring::bundle(&workstation, "fleet/signing.key", "x86_64").await?;
-    let flags = format!("--name shed --bundle ring.hib --server {}", port.address());
+    let flags = format!("--name shed {NO_PODS} --bundle ring.hib --server {}", port.address());
     workstation.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
     let update = systems::make(&workstation, NEXT, &[]).await?;
-    let managed =
-        async || patiently("the management API answers", async || workstation.run("hibernal ls bundles").await).await;
     let story = async |machine: &mut Machine| {
         systems::reaches(&workstation, "Idle", FLASHED).await?;
-        managed().await?;
+        ring::managed(&workstation).await?;
         workstation.refuses("hibernal os rollback >&2", "holds no earlier version").await?;
         let said = workstation.run(&format!("hibernal os upgrade {update}")).await?;
         ensure!(said.contains(&format!("runs {NEXT} in slot B")), "{said}");
 
-        managed().await?;
+        ring::managed(&workstation).await?;
         workstation.run("kubectl create configmap since-the-update").await?;
         let said = workstation.run("hibernal os rollback").await?;
         ensure!(said.contains(&format!("runs {FLASHED} in slot A")), "{said}");

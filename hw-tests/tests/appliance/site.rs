@@ -8,7 +8,7 @@ use hibernal_hw_tests::{Guest, Port, digest};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::machine::{LEAN, Machine, image};
+use crate::machine::{LEAN, Machine, NO_PODS, image};
 use crate::ring::{SLOW, patiently};
 use crate::volatile::{Disk, Sign};
 use crate::workstation::Workstation;
@@ -37,7 +37,7 @@ impl Site {
     pub async fn new(seed: u64) -> Result<Self> {
         let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
         let first = make_release(&workstation, 1).await?;
-        let flags = format!("--name shed --bundle {first}.hib --server {}", port.address());
+        let flags = format!("--name shed {NO_PODS} --bundle {first}.hib --server {}", port.address());
         workstation
             .run(&format!("hibernal flash {} disk.img {flags}; cp --sparse=always disk.img {LIVE}", image()?))
             .await?;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use hibernal_hw_tests::repository;
 use serde_json::Value;
 
+use crate::machine::variant;
 use crate::ring::patiently;
 use crate::workstation::Workstation;
 
@@ -20,6 +21,13 @@ const EMULATED: (&str, &str) = (
     "[Service]\nExecStart=\nExecStart=/usr/bin/hibernal-device judge-os --patience=1500\n",
 );
 
+/// The verdict waits until the test makes `/run/judge`, and then not for long.
+pub const VERDICT_ON_REQUEST: (&str, &str) = (
+    "etc/systemd/system/hibernal-os-trial.service.d/test.conf",
+    "[Service]\nExecStartPre=/bin/sh -c 'until [ -e /run/judge ]; do sleep 1; done'\n\
+    ExecStart=\nExecStart=/usr/bin/hibernal-device judge-os --patience=10\n",
+);
+
 /// Builds the test image as `version`, with `files` over its root, and signs it. Gives the update's file name.
 pub async fn make(workstation: &Workstation, version: &str, files: &[(&str, &str)]) -> Result<String> {
     let layer = workstation.path(&format!("layer-{version}"));
@@ -30,12 +38,14 @@ pub async fn make(workstation: &Workstation, version: &str, files: &[(&str, &str
     let programs = env::current_exe()?.ancestors().nth(2).context("the test is not in cargo's folder")?.to_owned();
     let (build, name) = (repository().join("image/debian/build"), format!("{version}.raucb"));
     let settings = format!("OS_VERSION={version} IMAGE_LAYER='{}'", layer.display());
-    workstation.run(&format!(
-        "{settings} '{}' x86_64 test-apiserver '{}' next.img; hibernal os bundle next.img --out {name}; rm next.img",
-        build.display(),
-        programs.display()
-    ))
-    .await?;
+    workstation
+        .run(&format!(
+            "{settings} '{}' x86_64 {} '{}' next.img; hibernal os bundle next.img --out {name}; rm next.img",
+            build.display(),
+            variant(),
+            programs.display()
+        ))
+        .await?;
     Ok(name)
 }
 

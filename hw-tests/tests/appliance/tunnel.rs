@@ -11,6 +11,7 @@ use crate::{checks, operators, ring, sticks};
 
 /// QEMU's NAT shows the host's loopback address as 10.0.2.2.
 const SETTINGS: &str = "name: shed
+profile: operators-only
 network: {address: 10.0.2.77/24, gateway: 10.0.2.2}
 wireguard:
   address: 10.99.0.2/24
@@ -20,9 +21,7 @@ wireguard:
 #[tokio::test]
 async fn a_device_configured_by_a_file_is_managed_through_its_tunnel() -> Result<()> {
     let workstation = Workstation::new().await?;
-    // SAFETY: only unsharing file descriptors is unsound. Whatever this thread starts from now on is in the namespace.
-    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("making a network namespace, which needs root")?;
-    workstation.run("ip link set lo up").await?;
+    leave_the_network(&workstation).await?;
     let port = Port::reserve()?;
     workstation.run(&format!("dd if={} of=disk.img bs=1M conv=sparse; truncate -s 4G disk.img", image()?)).await?;
     let boot = workstation.boot_partition("disk.img").await?;
@@ -60,7 +59,6 @@ async fn a_device_configured_by_a_file_is_managed_through_its_tunnel() -> Result
             sticks::each_kind_installs(&workstation, machine, true).await?;
             sticks::each_kind_installs(&workstation, machine, false).await?;
             operators::the_reloader_runs_from_the_image(&workstation, machine).await?;
-            checks::print_idle_figures(machine).await?;
             operators::an_exposed_port_wakes_its_operator(&workstation, machine).await?;
             checks::no_unit_has_failed(machine).await?;
             checks::disk_class_is(machine, "ssd").await
@@ -69,6 +67,13 @@ async fn a_device_configured_by_a_file_is_managed_through_its_tunnel() -> Result
     let left = workstation.run(&format!("mdir -bi {boot}")).await?.to_lowercase();
     ensure!(!left.contains("/hibernal.yaml") && !left.contains("error"), "the boot partition still has {left}");
     Ok(())
+}
+
+/// Moves this thread, and whatever it starts from now on, to a network that has only loopback.
+pub async fn leave_the_network(workstation: &Workstation) -> Result<()> {
+    // SAFETY: only unsharing file descriptors is unsound.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("making a network namespace, which needs root")?;
+    workstation.run("ip link set lo up").await.map(drop)
 }
 
 /// The tunnel's other end, in user space because not every kernel has WireGuard.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use hibernal_hw_tests::Port;
 use serde_json::{Value, json};
 
-use crate::machine::{LEAN, Machine, image};
+use crate::machine::{LEAN, Machine, NO_PODS, image};
 use crate::ring::{self, patiently};
 use crate::systems::{self, FLASHED, NEXT};
 use crate::workstation::Workstation;
@@ -22,7 +22,7 @@ const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 async fn updates_are_refused_kept_or_rolled_back() -> Result<()> {
     let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
     ring::bundle(&workstation, "fleet/signing.key", "x86_64").await?;
-    let flags = format!("--name shed --bundle ring.hib --server {}", port.address());
+    let flags = format!("--name shed {NO_PODS} --bundle ring.hib --server {}", port.address());
     workstation.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
     let refusals = make_updates(&workstation).await?;
     let story = async |machine: &mut Machine| {
@@ -50,13 +50,10 @@ async fn make_updates(workstation: &Workstation) -> Result<Vec<(String, &'static
     let panics = systems::make(workstation, PANICS, &[("boot/arguments.cfg", arguments)]).await?;
     let newer =
         json!({"version": UNHEALTHY, "board": "x86_64", "kubernetes": format!("1.{}.0", minor + 1)}).to_string();
-    // The verdict waits for the test, and then not for long.
-    let trial = "[Service]\nExecStartPre=/bin/sh -c 'until [ -e /run/judge ]; do sleep 1; done'\n\
-        ExecStart=\nExecStart=/usr/bin/hibernal-device judge-os --patience=10\n";
     let faults = [
         ("usr/lib/hibernal/os.json", newer.as_str()),
         ("etc/systemd/system/hibernald.service.d/fault.conf", "[Service]\nExecStart=\nExecStart=/bin/sh -c 'exit 3'\n"),
-        ("etc/systemd/system/hibernal-os-trial.service.d/test.conf", trial),
+        systems::VERDICT_ON_REQUEST,
     ];
     systems::make(workstation, UNHEALTHY, &faults).await?;
     // Under this name the daemon leaves it to the test.
@@ -101,7 +98,7 @@ async fn a_sound_update_is_kept(workstation: &Workstation, machine: &mut Machine
     let kubeconfig = workstation.read("fleet/kubeconfig")?;
     let day = workstation.run("LC_ALL=C date -u -d '3 days' +%a").await?;
     workstation.run(&format!("hibernal os window 02:00-03:00 --days {day}")).await?;
-    patiently("the management API answers", async || workstation.run("hibernal ls bundles").await).await?;
+    ring::managed(workstation).await?;
     let said =
         timed("the update is sent and written", workstation.run(&format!("hibernal os upgrade {NEXT}.raucb"))).await?;
     ensure!(said.contains("waiting for the maintenance window"), "{said}");
@@ -193,7 +190,7 @@ async fn switch_at_once(machine: &mut Machine, version: &str) -> Result<()> {
     let find = format!("ls /var/lib/hibernal/sideload/sd*/{version}.later");
     let file = patiently("the stick is mounted", async || machine.run(&find).await).await?;
     // Otherwise the daemon might come up meanwhile, and switch by itself.
-    machine.run("systemctl stop hibernald hibernal-access kube-apiserver").await?;
+    machine.run("systemctl stop hibernald hibernal-access k3s").await?;
     for request in [json!({"InstallOs": {"file": file, "urgent": true, "retry": true}}), json!("SwitchOs")] {
         let answer = machine.run(&format!("echo '{request}' | hibernal-device errand")).await?;
         ensure!(answer.contains(r#"{"Done""#), "{answer}");
