@@ -37,6 +37,7 @@ test-footprint: node-image dist/operators/ring-go.wasm
 	MINUTES='$(MINUTES)' $(APPLIANCE_TESTS) footprint::
 
 test-peripherals: node-image
+	image/check dist/images/hibernal-x86_64-$(IMAGE_VARIANT).img
 	$(APPLIANCE_TESTS) peripherals::
 
 test-getting-started: tools

@@ -78,7 +78,7 @@ async fn an_operator_reaches_a_pod_that_resolves_names(workstation: &Workstation
     ensure!(workstation.run(restarts).await? == "0", "CoreDNS has restarted");
 
     let egress = json!([{"host": "web.shop.svc", "ports": [80]}]);
-    let spec = json!({"args": ["fetch http://web.shop.svc/web"], "network": {"egress": egress}});
+    let spec = json!({"args": ["fetch http://web.shop.svc/web.shop"], "network": {"egress": egress}});
     operators::push_probe(workstation, "caller", spec).await?;
     let log = patiently("the operator has called", async || workstation.run("hibernal logs caller | grep step").await)
         .await?;
