@@ -8,8 +8,9 @@ use serde_json::Value;
 
 use crate::items;
 
-/// The reasons of an operator that is on its way, which only the timeout ends.
-const UNDER_WAY: [Reason; 4] = [Reason::Starting, Reason::Compiling, Reason::NotReady, Reason::NodeBusy];
+/// The reasons of an operator that is on its way, which only the timeout ends. On a slow board a sound one spins as it starts.
+const UNDER_WAY: [Reason; 5] =
+    [Reason::Starting, Reason::Compiling, Reason::NotReady, Reason::NodeBusy, Reason::Spinning];
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Health {
@@ -165,6 +166,15 @@ mod tests {
             ("example.com/v1", "Job", json!({}), false),
         ] {
             assert_eq!(needs_pods(&object(version, kind, json!({"spec": spec}))), expected, "{kind} {spec}");
+        }
+    }
+
+    #[test]
+    fn an_operator_that_computes_for_long_is_waited_for_and_one_that_exits_is_not() {
+        for (reason, expected) in [("Spinning", "UnderWay"), ("Exited", "Failing")] {
+            let ready = json!([{"type": "Ready", "status": "False", "reason": reason, "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"}]);
+            let live = json!({"spec": {"module": {}}, "status": {"conditions": ready}});
+            assert!(judge("hibernal.dev/v1alpha1", "WasmOperator", live).starts_with(expected), "{reason}");
         }
     }
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::machine::{Machine, NO_PODS, image};
 use crate::node::{ROOMY, is_ready};
-use crate::operators::{self, APPLY};
+use crate::operators::APPLY;
 use crate::ring::{self, SLOW, patiently};
 use crate::workstation::Workstation;
 use crate::{checks, sticks, systems};
@@ -34,8 +34,6 @@ async fn the_operators_only_profile_runs_23_operators_in_512_mib() -> Result<()>
         ring::managed(&workstation).await?;
         idle_memory(machine).await?;
         a_bundle_with_pods_is_refused(&workstation).await?;
-        operators::a_webhook_is_called(&workstation).await?;
-        workstation.run("kubectl delete validatingwebhookconfiguration hook; hibernal rm bundle/hook").await?;
         sticks::plug(machine, "chain").await?;
         sticks::installed(machine, "chain").await?;
         sticks::pull(machine, &["chain"]).await?;

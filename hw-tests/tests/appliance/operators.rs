@@ -69,7 +69,7 @@ pub async fn an_exposed_port_wakes_its_operator(workstation: &Workstation, machi
     Ok(())
 }
 
-/// Has the API server call an operator as a webhook, which refuses every labelled ConfigMap by not being one.
+/// Has the API server call an operator as a webhook, and find that its answer holds no verdict.
 pub async fn a_webhook_is_called(workstation: &Workstation) -> Result<()> {
     let network = json!({"listen": [{"port": 8443, "tls": true, "servicePort": 443}]});
     push_probe(workstation, "hook", json!({"args": ["serve 8443 {}"], "network": network})).await?;
@@ -87,7 +87,7 @@ pub async fn a_webhook_is_called(workstation: &Workstation) -> Result<()> {
         .write("hooked.yaml", "---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: a, labels: {hooked: ''}}}")?;
     workstation.run(&format!("{APPLY} hook.yaml")).await?;
     let answered = async || {
-        workstation.refuses(&format!("{APPLY} hooked.yaml --dry-run=server"), "expected webhook response").await
+        workstation.refuses(&format!("{APPLY} hooked.yaml --dry-run=server"), "webhook response was absent").await
     };
     patiently("the API server has the webhook's answer", answered).await
 }

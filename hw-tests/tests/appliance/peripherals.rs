@@ -7,7 +7,7 @@ use hibernal_hw_tests::{Authority, Port, digest};
 use serde_json::json;
 
 use crate::machine::{LEAN, Machine, NO_PODS, image};
-use crate::operators::APPLY;
+use crate::operators::{self, APPLY};
 use crate::proxy::Proxy;
 use crate::ring::{self, patiently};
 use crate::server::Server;
@@ -44,7 +44,7 @@ async fn a_pc_boots_from_a_card_and_joins_wpa2_and_wpa3() -> Result<()> {
     let arguments =
         format!("root=PARTUUID={uuid} rauc.slot=A {}", arguments.split('"').nth(1).context("no arguments")?);
     let card = format!(
-        "{LEAN} {drive} -device sdhci-pci -device sd-card,drive=real \
+        "{LEAN} {drive} -device sdhci-pci -device sd-card,drive=real -set device.disk.bootindex=9 \
         -kernel slot/boot/kernel -initrd slot/boot/initramfs -append '{arguments}'"
     );
     let story = async |machine: &mut Machine| {
@@ -87,7 +87,8 @@ async fn a_pc_boots_from_nvme_and_downloads_through_a_proxy_with_a_private_autho
     let proxy = Proxy::start(server.address).await?;
     // QEMU's NAT shows the namespace's loopback address as 10.0.2.2.
     let site = format!("--proxy http://a:b@10.0.2.2:{} --ca site.pem", proxy.address.port());
-    let drive = flash(&workstation, &format!("--name shed --server {} {site}", port.address())).await?;
+    let drive =
+        flash(&workstation, &format!("--name shed --address 10.0.2.15/24 --server {} {site}", port.address())).await?;
     let spec = json!({"module": {"url": "https://site.test/a.wasm", "digest": digest(&module)}});
     let kind = "apiVersion: hibernal.dev/v1alpha1\nkind: WasmOperator";
     workstation.write("a.yaml", format!("{kind}\nmetadata: {{name: a}}\nspec: {spec}"))?;
@@ -98,8 +99,9 @@ async fn a_pc_boots_from_nvme_and_downloads_through_a_proxy_with_a_private_autho
         let ran = "kubectl get wasmoperator a -o yaml | grep 'exited with status 0'";
         patiently("the module is downloaded and has run", async || workstation.run(ran).await).await?;
         ensure!(proxy.was_used() && server.requests() == ["/a.wasm whole"], "{:?}", server.requests());
+        operators::a_webhook_is_called(&workstation).await?;
         checks::no_unit_has_failed(machine).await
     };
-    let nvme = format!("{drive} -device nvme,drive=real,serial=1,bootindex=1");
+    let nvme = format!("{LEAN} {drive} -device nvme,drive=real,serial=1,bootindex=1");
     Machine::named("shed", "blank.img", &workstation, &port, "--online", &nvme).await?.session(story).await
 }
