@@ -57,7 +57,7 @@ async fn the_agent_works(workstation: &Workstation, shed: &mut Machine, barn: &m
         "systemctl start hibernal-node; ! grep grace /etc/rancher/k3s/config.yaml.d/* && systemctl is-active k3s";
     patiently("the server watches its nodes closely", async || shed.run(restarted).await).await?;
 
-    let names = "kubectl get leases -n hibernal-system -o jsonpath={..holderIdentity} | grep barn | grep shed";
+    let names = "kubectl get leases -n hibernal-system hibernald-shed hibernald-barn";
     patiently("both daemons are members", async || workstation.run(names).await).await?;
     // The next operator then goes to the node that has none.
     operators::push_probe(workstation, "first", json!({"nodeSelector": {"kubernetes.io/hostname": "shed"}})).await?;
