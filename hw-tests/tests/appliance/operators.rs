@@ -47,7 +47,9 @@ pub async fn push_probe(workstation: &Workstation, name: &str, mut spec: Value) 
         .run(&format!("hibernal bundle create --key fleet/signing.key --out {name}.hib {flags} probe.yaml"))
         .await?;
     managed(workstation).await?;
-    workstation.run(&format!("hibernal push {name}.hib")).await.map(drop)
+    patiently("the probe is pushed", async || workstation.run(&format!("hibernal push {name}.hib")).await)
+        .await
+        .map(drop)
 }
 
 /// Calls a swapped operator where its EndpointSlice leads, from the device, as a Pod would.

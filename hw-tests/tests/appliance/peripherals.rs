@@ -42,7 +42,7 @@ async fn a_pc_boots_from_a_card_and_joins_wpa2_and_wpa3() -> Result<()> {
     workstation.run(&format!("unsquashfs -q -n -o {offset} -d slot disk.img boot")).await?;
     let arguments = workstation.read("slot/boot/arguments.cfg")?;
     let arguments =
-        format!("root=PARTUUID={uuid} rauc.slot=A {}", arguments.split('"').nth(1).context("no arguments")?);
+        format!("{} root=PARTUUID={uuid} rauc.slot=A", arguments.split('"').nth(1).context("no arguments")?);
     let card = format!(
         "{LEAN} {drive} -device sdhci-pci -device sd-card,drive=real -set device.disk.bootindex=9 \
         -kernel slot/boot/kernel -initrd slot/boot/initramfs -append '{arguments}'"
