@@ -35,6 +35,11 @@ async fn a_pc_boots_from_a_card_and_joins_wpa2_and_wpa3() -> Result<()> {
     let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
     workstation.write("shed.yaml", WIFI)?;
     let drive = flash(&workstation, "--config shed.yaml").await?;
+    // The device would erase the space for its data partition, which takes QEMU's card a quarter of an hour.
+    let data = "sfdisk -q --relocate gpt-bak-std disk.img
+        echo start=2GiB,type=4d21b016-b534-45c2-a9fb-5c16e091fd2d,name=hibernal-data | sfdisk -qa disk.img
+        mke2fs -qFt ext4 -E offset=$((2 << 30)) disk.img 6000M";
+    workstation.run(data).await?;
     // QEMU's firmware has no driver for a card, so QEMU loads the slot's kernel in its place and GRUB's.
     let slot = "sfdisk -qlo start,uuid disk.img | awk 'NR == 3 { print $1 * 512, tolower($2) }'";
     let slot = workstation.run(slot).await?;
