@@ -24,7 +24,7 @@ pub struct Settings {
     /// The device's part in its cluster [default: single, or agent with --join]
     #[arg(long, value_parser = PossibleValuesParser::new(["single", "server", "agent"]).try_map(|role| serde_json::from_value::<Role>(role.into())))]
     role: Option<Role>,
-    /// operators-only runs no Pods, and needs half the memory [default: full]
+    /// operators-only runs no Pods, and needs less memory [default: full]
     #[arg(long, value_parser = PossibleValuesParser::new(["full", "operators-only"]).try_map(|profile| serde_json::from_value::<Profile>(profile.into())))]
     profile: Option<Profile>,
     /// Join the cluster of this server, by its name in the fleet
