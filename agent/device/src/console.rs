@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use crate::root::RELEASE;
 use crate::{Root, daemon, interfaces, k3s, tool};
 
 const PERIOD: Duration = Duration::from_secs(10);
@@ -85,7 +86,7 @@ impl Status {
             let verdict = if outcome["ok"] == true { "ok" } else { "FAILED" };
             format!("{verdict}: {}", outcome["reason"].as_str().unwrap_or_default())
         });
-        let (release, name) = (text("usr/lib/hibernal/release"), text("proc/sys/kernel/hostname"));
+        let (release, name) = (text(RELEASE), text("proc/sys/kernel/hostname"));
         Self { release, name, addresses: Vec::new(), problems, sideload }
     }
 }

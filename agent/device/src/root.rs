@@ -12,6 +12,8 @@ use hibernal_config::Config;
 
 /// The configuration that the device adopted. Its presence is what makes a device configured.
 pub(crate) const CONFIG: &str = "var/lib/hibernal/device/hibernal.yaml";
+/// Names this system, and with it the k3s that it has.
+pub(crate) const RELEASE: &str = "usr/lib/hibernal/release";
 /// The folder that `hibernald.service` tells the daemon about.
 pub(crate) const SHARED: &str = "run/hibernal";
 pub(crate) const SIDELOAD: &str = "var/lib/hibernal/sideload";

@@ -5,8 +5,7 @@ use std::os::unix::fs::symlink;
 
 use anyhow::{Context, Result};
 
-use super::RELEASE;
-use crate::root::{flush, remove};
+use crate::root::{RELEASE, flush, remove};
 use crate::{Root, tool};
 
 const ARCHIVE: &str = "/usr/share/k3s/images.tar.zst";

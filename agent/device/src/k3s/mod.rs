@@ -25,9 +25,7 @@ use crate::{Root, clock, datastore, interfaces, tool};
 pub(crate) const ENV: &str = "run/hibernal/k3s.env";
 /// `hibernal-zram.service` starts only if this exists.
 const ZRAM: &str = "run/hibernal/zram";
-const UNIT: &str = "hibernal-control-plane.service";
-/// Names this system, and with it the k3s that it has.
-const RELEASE: &str = "usr/lib/hibernal/release";
+pub(crate) const UNIT: &str = "hibernal-control-plane.service";
 
 /// Run at each boot of a configured device.
 pub(crate) fn enable(root: &Root, config: &Config) -> Result<()> {

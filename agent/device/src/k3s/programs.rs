@@ -4,9 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use super::RELEASE;
 use crate::Root;
-use crate::root::{files_in, flush, remove};
+use crate::root::{RELEASE, files_in, flush, remove};
 
 const FOLDER: &str = "var/lib/rancher/k3s/data";
 /// Says whose programs are whole on the disk.

@@ -12,8 +12,7 @@ use crate::{Root, console, interfaces, k3s, tool};
 const POLL: Duration = Duration::from_secs(3);
 /// How long everything must stay healthy, without a restart.
 const STEADY: Duration = Duration::from_secs(30);
-const UNITS: [(&str, &str); 2] =
-    [("hibernal-control-plane.service", "the control plane"), ("hibernald.service", "hibernald")];
+const UNITS: [(&str, &str); 2] = [(k3s::UNIT, "the control plane"), ("hibernald.service", "hibernald")];
 
 /// Marks the running slot good once it is healthy. If it is not within `patience`, restarts into the old one.
 pub fn judge(root: &Root, patience: Duration) -> Result<()> {
