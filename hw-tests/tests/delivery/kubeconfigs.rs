@@ -66,6 +66,7 @@ impl Lab {
         let files = std::env::join_paths(files.split(':').map(|file| folder.join(file)))?;
         command.env_clear().env("KUBECONFIG", files).env("HOME", &folder).envs(env.iter().copied());
         let ended = command.stdin(std::process::Stdio::null()).output().await?;
+        self.proxy.drained().await?;
         let (said, is_proxied) = (String::from_utf8(ended.stderr)?, self.proxy.was_used());
         assert!(ended.status.code() == Some(1) && !said.contains("Status {") && !said.contains("Output {"), "{said}");
         let refusal = Regex::new(r#"User "([^"]+)" cannot list resource "wasmoperators".* namespace "([^"]+)""#)?;
@@ -87,6 +88,7 @@ impl Lab {
             host.launch()?;
             host.logged(&format!("User \"{user}\" cannot")).await?;
             host.kill();
+            self.proxy.drained().await?;
             assert!(self.proxy.was_used() == *is_proxied && !host.log().contains("Status {"), "{}", host.log());
         }
         Ok(meaning)

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Result, ensure};
+use hibernal_hw_tests::eventually;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
@@ -34,6 +35,19 @@ impl Proxy {
             }
         });
         Ok(Self { address, tunnels, _task: AbortOnDropHandle::new(task) })
+    }
+
+    /// Waits until the connections of a client that has ended are over, so that none is counted for the next.
+    pub async fn drained(&self) -> Result<()> {
+        // They are accepted in order, so once this one has been turned away none is left in the queue.
+        let mut last = TcpStream::connect(self.address).await?;
+        last.shutdown().await?;
+        last.read_to_end(&mut Vec::new()).await?;
+        eventually("the proxy's connections to end", async || {
+            ensure!(Arc::strong_count(&self.tunnels) == 2, "more than this and the listener hold the count");
+            Ok(())
+        })
+        .await
     }
 
     /// Whether a connection has gone through since the last call.
