@@ -23,7 +23,7 @@ pub async fn wait_ready(client: &Client, programs: &[&Manifest], limit: Duration
     let (start, mut server) = (Instant::now(), Server::new(client.clone()));
     let mut trials = vec![Trial::default(); programs.len()];
     loop {
-        let mut all_steady = true;
+        let (mut all_steady, round) = (true, Instant::now());
         for (program, trial) in programs.iter().zip(&mut trials) {
             let health = Health::of(program, server.get(program).await?.as_ref());
             let steady = trial.observe(&health, start.elapsed(), limit);
@@ -32,8 +32,13 @@ pub async fn wait_ready(client: &Client, programs: &[&Manifest], limit: Duration
         if all_steady {
             return Ok(());
         }
-        sleep(Duration::from_millis(400 + 20 * programs.len() as u64)).await;
+        sleep(pause_after(round.elapsed())).await;
     }
+}
+
+/// On a slow board, asking takes the CPU from the very programs that are awaited. So it gets a tenth of the time.
+fn pause_after(round: Duration) -> Duration {
+    (9 * round).clamp(Duration::from_millis(400), Duration::from_secs(10))
 }
 
 /// What has been seen of one program. Times count from the start of the wait.
@@ -69,6 +74,12 @@ impl Trial {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_slow_server_is_asked_less_often() {
+        let pause = |millis| pause_after(Duration::from_millis(millis)).as_millis();
+        assert_eq!([pause(5), pause(500), pause(60_000)], [400, 4500, 10_000]);
+    }
 
     /// The second at which a wait of 100 s ends, and how, if the operator's health at each second is `health`.
     fn verdict(health: impl Fn(u32) -> Health) -> (u32, Result<bool, String>) {

@@ -11,6 +11,11 @@ use crate::time::{Time, earliest};
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A grant that is not released stops counting after this long.
 const GRANT_LIFE: Duration = Duration::from_secs(5);
+/// A start-up of this size is a Go program's, which reads through much of its code. On a slow board that takes long.
+const LARGE_START: u64 = 4 << 20;
+const LARGE_START_LIFE: Duration = Duration::from_secs(60);
+/// With less room, large start-ups push each other's code out of the page cache, and none of them ends.
+const ROOM_FOR_LARGE_STARTS: u64 = 256 << 20;
 /// Start-ups under way at once, however much memory there is: their size is only a guess.
 const MOST_STARTS: usize = 4;
 /// Several start-ups under way are promised at most the limit over this.
@@ -39,6 +44,10 @@ pub struct Request {
 }
 
 impl Request {
+    fn is_large_start(&self) -> bool {
+        self.entry == Entry::Start && self.bytes >= LARGE_START
+    }
+
     /// How long later requests of the highest rank may overtake this one. Being finite, it starves nobody.
     fn deference(&self) -> Duration {
         let rank = match self.priority {
@@ -106,7 +115,8 @@ impl<Id: Clone + PartialEq> Admission<Id> {
             self.stuck_since = None;
             let ticket = self.waiting.remove(place).expect("the place was just found");
             admitted.push(ticket.id.clone());
-            self.granted.push(Ticket { at: now + GRANT_LIFE, ..ticket });
+            let life = if ticket.request.is_large_start() { LARGE_START_LIFE } else { GRANT_LIFE };
+            self.granted.push(Ticket { at: now + life, ..ticket });
         }
         self.stuck_since = None;
         admitted
@@ -131,7 +141,9 @@ impl<Id: Clone + PartialEq> Admission<Id> {
     fn has_turn(&self, ticket: &Ticket<Id>, memory: &Memory) -> bool {
         let starts = || self.granted.iter().filter(|ticket| ticket.request.entry == Entry::Start);
         let share = memory.limit.map_or(u64::MAX, |limit| limit / STARTS_SHARE);
-        let has_room = || starts().count() < MOST_STARTS && total(starts().chain([ticket])) <= share;
+        let is_tight = memory.limit.is_some_and(|limit| limit.saturating_sub(memory.usage) < ROOM_FOR_LARGE_STARTS);
+        let collides = is_tight && ticket.request.is_large_start() && starts().any(|it| it.request.is_large_start());
+        let has_room = || !collides && starts().count() < MOST_STARTS && total(starts().chain([ticket])) <= share;
         ticket.request.entry == Entry::Wake || starts().next().is_none() || has_room()
     }
 }

@@ -135,6 +135,19 @@ fn seeded_bursts_stay_within_the_limit_and_all_get_in() {
 }
 
 #[test]
+fn with_little_room_a_go_program_starts_alone_for_up_to_a_minute_and_small_ones_pass_it() {
+    let start = |mib: u64| Request { entry: Entry::Start, ..wake(Normal, mib << 20) };
+    for (used_mib, first) in [(300, &[0, 2][..]), (100, &[0, 1, 2])] {
+        let mut line = Admission::default();
+        let memory = Memory { limit: Some(458 << 20), usage: used_mib << 20, ..Memory::default() };
+        [5, 5, 1].into_iter().zip(0..).for_each(|(mib, id)| line.request(id, start(mib), at(0)));
+        assert_eq!(line.admit(at(0), &memory, true), first);
+        assert_eq!(line.admit(at(0) + Duration::from_secs(59), &memory, true), [0; 0]);
+        assert_eq!(line.admit(at(0) + Duration::from_secs(60), &memory, true).len(), 3 - first.len());
+    }
+}
+
+#[test]
 fn start_ups_that_are_large_for_the_limit_go_one_at_a_time_and_wakes_pass_them() {
     let (mut line, memory) = (Admission::default(), Memory { limit: Some(1000), ..Memory::default() });
     (0..3).for_each(|id| line.request(id, Request { entry: Entry::Start, ..wake(Normal, 200) }, at(0)));

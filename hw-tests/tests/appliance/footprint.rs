@@ -7,7 +7,7 @@ use hibernal_hw_tests::{Guest, Port, digest, eventually_within};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::machine::{Machine, NO_PODS, image};
+use crate::machine::{LEAN, Machine, NO_PODS, image};
 use crate::node::{ROOMY, is_ready};
 use crate::operators::APPLY;
 use crate::ring::{self, SLOW, patiently};
@@ -17,6 +17,7 @@ use crate::{checks, sticks, systems};
 const MOST_MEMORY_MIB: u64 = 320;
 const MOST_DAILY_MIB: f64 = 200.0;
 const BACKUPS_A_DAY: f64 = 4.0;
+const USED_MIB: &str = "awk '/^MemTotal/ { all = $2 } /^MemAvailable/ { print int((all - $2) / 1024) }' /proc/meminfo";
 const MINUTE: Duration = Duration::from_secs(60);
 
 fn length() -> Duration {
@@ -44,6 +45,7 @@ async fn the_operators_only_profile_runs_23_operators_in_512_mib() -> Result<()>
             lap(&workstation, guests.len(), laps).await?;
             laps += 1;
             tokio::time::sleep_until(next).await;
+            println!("{} MiB in use", machine.run(USED_MIB).await?);
         }
         let used = idle_memory(machine).await?;
         let rows: Vec<Value> = serde_json::from_str(&workstation.run("hibernal ls -A -o json").await?)?;
@@ -57,7 +59,7 @@ async fn the_operators_only_profile_runs_23_operators_in_512_mib() -> Result<()>
         ensure!(sound == guests.len() && used <= MOST_MEMORY_MIB, "{used} MiB are in use, by {rows:?}");
         Ok(())
     };
-    Machine::new(&workstation, &port, "", "-m 512").await?.session(story).await
+    Machine::new(&workstation, &port, "", &format!("{LEAN} -m 512")).await?.session(story).await
 }
 
 #[tokio::test]
@@ -85,7 +87,7 @@ async fn an_idle_full_node_spares_its_disk() -> Result<()> {
         ensure!(daily <= MOST_DAILY_MIB, "it writes {daily:.0} MiB a day");
         checks::no_unit_has_failed(machine).await
     };
-    Machine::new(&workstation, &port, "", ROOMY).await?.session(story).await
+    Machine::new(&workstation, &port, "", &format!("{LEAN} {ROOMY}")).await?.session(story).await
 }
 
 /// As QEMU counts it, once the device has written out what it holds.
@@ -98,8 +100,7 @@ async fn written_mib(machine: &mut Machine) -> Result<f64> {
 
 /// The most of total less available, in MiB, in the second of two quiet minutes. Prints what it is made of.
 async fn idle_memory(machine: &mut Machine) -> Result<u64> {
-    let sample = "awk '/^MemTotal/ { total = $2 } /^MemAvailable/ { print int((total - $2) / 1024) }' /proc/meminfo";
-    let samples = machine.run(&format!("sleep 60; for _ in 1 2 3 4 5 6; do sleep 10; {sample}; done")).await?;
+    let samples = machine.run(&format!("sleep 60; for _ in 1 2 3 4 5 6; do sleep 10; {USED_MIB}; done")).await?;
     let parts = "grep -E '^(Mem|Anon|Swap[TF]|SUnreclaim)' /proc/meminfo; cat /sys/block/zram0/mm_stat 2>/dev/null
         awk '/^Name/ { name = $2 } /^RssAnon/ && $2 > 3000 { print name, $2, $3 }' /proc/[0-9]*/status 2>/dev/null; true";
     println!("MiB in use: {}\n{}", samples.replace('\n', " "), machine.run(parts).await?);
