@@ -39,7 +39,8 @@ async fn the_operators_only_profile_runs_23_operators_in_512_mib() -> Result<()>
         sticks::installed(machine, "chain").await?;
         sticks::pull(machine, &["chain"]).await?;
 
-        let (began, mut laps) = (Instant::now(), 0);
+        let run = "systemctl show --value -p InvocationID hibernald";
+        let (began, mut laps, first_run) = (Instant::now(), 0, machine.run(run).await?);
         while began.elapsed() < length() {
             let next = Instant::now() + MINUTE;
             lap(&workstation, guests.len(), laps).await?;
@@ -54,6 +55,7 @@ async fn the_operators_only_profile_runs_23_operators_in_512_mib() -> Result<()>
             "{laps} laps in {} s; {sound} operators are Ready and have never restarted",
             began.elapsed().as_secs()
         );
+        ensure!(machine.run(run).await? == first_run, "the daemon or the machine has restarted");
         machine.run("grep -x 'oom_kill 0' /proc/vmstat").await?;
         checks::no_unit_has_failed(machine).await?;
         ensure!(sound == guests.len() && used <= MOST_MEMORY_MIB, "{used} MiB are in use, by {rows:?}");
