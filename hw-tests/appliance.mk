@@ -2,7 +2,7 @@
 
 APPLIANCE_TESTS = $(CARGO_TEST) --test appliance -- --test-threads=1 --nocapture
 
-.PHONY: node-image test-node test-footprint test-peripherals
+.PHONY: node-image test-fleet test-node test-footprint test-peripherals
 .PHONY: test-hw test-appliance test-appliance-more test-power-cuts test-updates test-board test-getting-started lint-appliance
 
 SHELL_SCRIPTS += hw-tests/getting-started
@@ -23,8 +23,8 @@ test-updates: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm test-im
 	scripts/install-appliance-tools disks emulator updates
 	$(APPLIANCE_TESTS) updates:: rollback::
 
-# With K3S_DIR these three boot the real k3s, inside QEMU alone.
-node-image test-node test-footprint test-peripherals: export IMAGE_VARIANT = $(if $(K3S_DIR),test-k3s,test-apiserver)
+# With K3S_DIR these boot the real k3s, inside QEMU alone.
+node-image test-fleet test-node test-footprint test-peripherals: export IMAGE_VARIANT = $(if $(K3S_DIR),test-k3s,test-apiserver)
 
 node-image: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm
 	$(MAKE) test-image TEST_VARIANT=$(IMAGE_VARIANT)
@@ -32,6 +32,10 @@ node-image: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm
 
 test-node: node-image
 	$(APPLIANCE_TESTS) node:: joining::
+
+test-fleet: node-image tools
+	$(CARGO_TEST) --test cli --test fleet -- --include-ignored --test-threads=1 --nocapture rollouts:: inventory:: administration::
+	$(APPLIANCE_TESTS) administration:: offline::
 
 test-footprint: node-image dist/operators/ring-go.wasm
 	MINUTES='$(MINUTES)' $(APPLIANCE_TESTS) footprint::
@@ -51,6 +55,7 @@ test-hw:
 	$(MAKE) test-updates
 	$(MAKE) test-power-cuts
 	$(MAKE) test-node
+	$(MAKE) test-fleet
 	$(MAKE) test-peripherals
 
 test-board: dist/hibernal dist/hibernald dist/operators/ring-rust.wasm

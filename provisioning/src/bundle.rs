@@ -52,6 +52,12 @@ pub struct Create {
     /// A module to include; repeat it for more. Manifests name a module by its digest
     #[arg(long, value_name = "FILE.wasm")]
     pub module: Vec<PathBuf>,
+    /// Container images to include, as `docker save` writes them; repeat it for more
+    #[arg(long, value_name = "FILE.tar")]
+    pub image: Vec<PathBuf>,
+    /// Have each device fill its own values in for ${values.KEY} in the manifests' strings
+    #[arg(long)]
+    pub use_values: bool,
     /// Include native code for these processors, so that devices need not compile
     #[arg(long, value_name = "TARGETS", value_delimiter = ',')]
     pub precompile: Vec<Target>,
@@ -110,7 +116,7 @@ pub fn create(args: Create) -> Result<Contents> {
     hibernal_bundle::check_name(&args.name)?;
     let key = SigningKey::read(&args.key)?;
     if let Ok(out) = fs::canonicalize(&args.out) {
-        let mut inputs = args.files.iter().chain(&args.module).chain([&args.key]);
+        let mut inputs = args.files.iter().chain(&args.module).chain(&args.image).chain([&args.key]);
         let is_out = |input: &PathBuf| fs::canonicalize(input).is_ok_and(|input| input == out);
         ensure!(!inputs.any(is_out), "--out {} is one of the inputs", args.out.display());
     }
@@ -126,8 +132,15 @@ pub fn create(args: Create) -> Result<Contents> {
         }
     }
     let manifests = read_manifests(&files, &modules, args.default_namespace.as_deref(), !args.skip_field_check)?;
-    ensure!(!(manifests.is_empty() && modules.is_empty()), "the bundle would be empty; give manifests and --module");
+    let is_empty = manifests.is_empty() && modules.is_empty() && args.image.is_empty();
+    ensure!(!is_empty, "the bundle would be empty; give manifests and --module");
     builder.manifests(manifests.iter().cloned());
+    args.image.iter().try_for_each(|path| builder.image(path))?;
+    if args.use_values {
+        builder.use_values()?;
+    } else if hibernal_bundle::values::keys(&manifests).is_ok_and(|keys| !keys.is_empty()) {
+        terminal::note("warning: ${values.KEY} stays as it is written, unless you give --use-values");
+    }
 
     let mut out = temporary_beside(&args.out)?;
     let compiler = Compiler::new(args.hibernald)?;
@@ -240,6 +253,10 @@ fn summary(Contents { index, signer, manifests }: &Contents) -> String {
         let code = index.code.iter().filter(|code| code.module == module.digest);
         lines.extend(code.map(|code| format!("  code    {} ({} bytes)", code.engine, code.file.size)));
     }
+    for image in &index.images {
+        lines.push(format!("image     {} ({} bytes)", image.names.join(", "), image.file.size));
+    }
+    lines.extend(index.values.iter().map(|key| format!("value     {key}")));
     lines.extend(manifests.iter().map(|manifest| format!("object    {manifest}")));
     lines.join("\n")
 }

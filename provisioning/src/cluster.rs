@@ -9,19 +9,20 @@ use hibernal_api::WasmOperator;
 use kube::config::Kubeconfig;
 use kube::{Api, Client, Config};
 
+use crate::fleet::{Fleet, FleetFlag};
 use crate::names;
 use crate::output::Results;
 use crate::terminal::{self, inert};
 
 /// How many devices are worked on at once.
-const AT_ONCE: usize = 16;
+pub const AT_ONCE: usize = 16;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The flags that say where to connect, and as whom.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Connection")]
 pub struct Clusters {
-    /// The kubeconfig file [default: $KUBECONFIG, else ~/.kube/config]
+    /// The kubeconfig file [default: $KUBECONFIG, else the fleet's if the command uses that, else ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The context to use. Repeat it, or list them with commas, to act on several devices at once
@@ -30,6 +31,14 @@ pub struct Clusters {
     /// Act on every context in the kubeconfig
     #[arg(long, global = true, conflicts_with = "contexts")]
     all_contexts: bool,
+    /// Act on the fleet's devices that have these labels, such as site=north. For `ls`, the operators that have them
+    #[arg(short = 'l', long, global = true)]
+    pub selector: Option<String>,
+    /// Like --selector, and about devices for `ls` too
+    #[arg(long = "devices", global = true, value_name = "SELECTOR")]
+    device_selector: Option<String>,
+    #[command(flatten)]
+    pub fleet: FleetFlag,
     /// The namespace [default: the context's; for `bundle create`, `default`]
     #[arg(short, long, global = true, value_parser = names::parse)]
     pub namespace: Option<String>,
@@ -77,9 +86,9 @@ impl Clusters {
         at_once: usize,
         work: impl AsyncFn(&Cluster) -> Result<T>,
     ) -> Result<Results<T>> {
-        let kubeconfig = self.load()?;
+        let kubeconfig = self.load(None)?;
         let contexts = self.select(&kubeconfig)?;
-        let several = self.all_contexts || contexts.len() > 1;
+        let several = self.is_open_ended() || contexts.len() > 1;
         let run = async |(position, context): (usize, String)| {
             let result = async { work(&self.connect(&kubeconfig, &context, several)?).await }.await;
             (position, (context, result))
@@ -92,15 +101,38 @@ impl Clusters {
     /// The connection for a command that works in one context, and a kubeconfig whose current context that is.
     #[cfg(target_os = "linux")]
     pub fn only(&self) -> Result<(Cluster, Kubeconfig)> {
-        let kubeconfig = self.load()?;
+        let kubeconfig = self.load(None)?;
         let [context] = &self.select(&kubeconfig)?[..] else { bail!("this command works in one context at a time") };
         ensure!(self.as_user.is_none(), "this command cannot act --as another user");
         let cluster = self.connect(&kubeconfig, context, false)?;
         Ok((cluster, Kubeconfig { current_context: Some(context.clone()), ..kubeconfig }))
     }
 
-    fn load(&self) -> Result<Kubeconfig> {
-        let kubeconfig = match &self.kubeconfig {
+    /// The selector of devices, if one was given.
+    pub fn device_selector(&self) -> Result<Option<&str>> {
+        let selectors: Vec<_> = self.selector.iter().chain(&self.device_selector).collect();
+        let ways = selectors.len() + usize::from(self.all_contexts) + usize::from(!self.contexts.is_empty());
+        // Several can be given if one comes before the command's name and one after.
+        ensure!(ways <= 1, "give only one of --context, --all-contexts and a selector of devices");
+        Ok(selectors.first().map(|text| text.as_str()))
+    }
+
+    /// Whether the flags choose any number of devices, so that the output names them even if there is one.
+    pub fn is_open_ended(&self) -> bool {
+        self.all_contexts || self.selector.is_some() || self.device_selector.is_some()
+    }
+
+    /// Whether any flag chooses devices.
+    pub fn chooses_devices(&self) -> bool {
+        self.is_open_ended() || !self.contexts.is_empty()
+    }
+
+    /// The kubeconfig. `fleet` is the one that the command works on, if it does.
+    pub fn load(&self, fleet: Option<&Fleet>) -> Result<Kubeconfig> {
+        let selected = self.device_selector()?.map(|_| self.fleet.open()).transpose()?;
+        let is_set = std::env::var_os("KUBECONFIG").is_some_and(|listed| !listed.is_empty());
+        let of_fleet = fleet.or(selected.as_ref()).filter(|_| !is_set).map(Fleet::kubeconfig);
+        let kubeconfig = match self.kubeconfig.as_ref().or(of_fleet.as_ref()) {
             Some(path) => hibernal_client::read(path),
             None => hibernal_client::read_default(),
         };
@@ -108,11 +140,21 @@ impl Clusters {
     }
 
     /// The contexts asked for, each once. A misspelt one stops the command before it has touched any device.
-    fn select(&self, kubeconfig: &Kubeconfig) -> Result<Vec<String>> {
+    pub fn select(&self, kubeconfig: &Kubeconfig) -> Result<Vec<String>> {
         let known: Vec<&str> = kubeconfig.contexts.iter().map(|context| context.name.as_str()).collect();
         ensure!(!known.is_empty(), "the kubeconfig has no contexts");
-        // Both can be given if one comes before the command's name and one after.
-        ensure!(!self.all_contexts || self.contexts.is_empty(), "give --context or --all-contexts, not both");
+        if let Some(selector) = self.device_selector()? {
+            let (servers, others): (Vec<_>, Vec<_>) =
+                self.fleet.open()?.select(selector)?.into_iter().partition(|name| known.contains(&name.as_str()));
+            ensure!(!servers.is_empty(), "the kubeconfig has no context for {}", others.join(", "));
+            if !others.is_empty() {
+                terminal::note(&format!(
+                    "warning: left out, having no context in the kubeconfig: {}",
+                    others.join(", ")
+                ));
+            }
+            return Ok(servers);
+        }
         let asked: Vec<&str> = if self.all_contexts {
             known.clone()
         } else if self.contexts.is_empty() {
@@ -134,7 +176,8 @@ impl Clusters {
         Ok(selected)
     }
 
-    fn connect(&self, kubeconfig: &Kubeconfig, context: &str, one_of_several: bool) -> Result<Cluster> {
+    /// A new connection to the API server of `context`.
+    pub fn connect(&self, kubeconfig: &Kubeconfig, context: &str, one_of_several: bool) -> Result<Cluster> {
         let unusable = || format!("cannot use the kubeconfig's context {context:?}");
         let mut config = hibernal_client::config(kubeconfig, Some(context)).with_context(unusable)?;
         let timeout = Some(self.request_timeout).filter(|timeout| !timeout.is_zero());
@@ -176,6 +219,20 @@ impl Cluster {
         let mut config = self.config.clone();
         config.read_timeout = None;
         hibernal_client::connect(&config)
+    }
+
+    /// Where it connects, and as whom.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// A new connection as the same user, with what `change` makes of the settings.
+    pub fn redirected(&self, change: impl FnOnce(&mut Config)) -> Result<Self> {
+        let mut config = self.config.clone();
+        change(&mut config);
+        let (client, context, namespace) =
+            (hibernal_client::connect(&config)?, self.context.clone(), self.namespace.clone());
+        Ok(Self { context, one_of_several: self.one_of_several, namespace, client, config })
     }
 
     /// `error`, with what it means for this cluster if it is not the API server's own answer to the request.

@@ -1,5 +1,6 @@
 //! The Hibernal workstation CLI.
 
+mod admin;
 mod bundle;
 mod cluster;
 mod convert;
@@ -10,6 +11,7 @@ mod output;
 mod project;
 mod publish;
 mod remote;
+mod selector;
 mod terminal;
 
 use std::process::ExitCode;
@@ -37,8 +39,11 @@ enum Command {
     Keygen(keygen::Args),
     Bundle(bundle::Args),
     Publish(publish::Args),
+    Channel(publish::ChannelArgs),
     #[command(flatten)]
     Remote(remote::Command),
+    #[command(flatten)]
+    Admin(Box<admin::Command>),
     /// Print a shell's completion script
     Completions {
         /// The shell
@@ -58,12 +63,14 @@ fn main() -> ExitCode {
 async fn run(Cli { command, clusters }: Cli) -> Result<()> {
     hibernal_tls::install_provider();
     match command {
-        Command::Fleet(command) => fleet::run(*command),
+        Command::Fleet(command) => fleet::run(&clusters.fleet, *command),
         Command::Project(command) => project::run(&clusters, command).await,
         Command::Convert(args) => convert::run(args),
         Command::Keygen(args) => keygen::run(args),
         Command::Bundle(args) => bundle::run(args, clusters.namespace),
         Command::Publish(args) => publish::run(args).await,
+        Command::Channel(args) => publish::run_channel(args),
+        Command::Admin(command) => admin::run(&clusters, *command).await,
         Command::Remote(command) => remote::run(&clusters, command).await,
         Command::Completions { shell } => {
             // The generator panics if it cannot write, so it writes to memory.

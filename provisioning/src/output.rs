@@ -93,6 +93,11 @@ impl<T: Serialize> Results<T> {
 }
 
 impl<T> Results<T> {
+    /// The result of a command that has no contexts.
+    pub fn one(result: T) -> Self {
+        Self { several: false, each: vec![(String::new(), Ok(result))] }
+    }
+
     /// The contexts in which the command succeeded.
     pub fn successes(&self) -> impl Iterator<Item = (&str, &T)> {
         self.each.iter().filter_map(|(context, result)| Some((context.as_str(), result.as_ref().ok()?)))

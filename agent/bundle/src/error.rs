@@ -30,7 +30,7 @@ pub enum Error {
     #[error("the signature does not match the bundle's index: the bundle was altered after it was signed")]
     BadSignature,
     /// A later version of the format.
-    #[error("the bundle has format {0}, and this program reads format 1; update it, or use an older `hibernal`")]
+    #[error("the bundle has format {0}, and this program reads formats 1 and 2; update it, or use an older `hibernal`")]
     Format(u64),
     /// The input ended early.
     #[error("the bundle is truncated; copy it again, and eject the medium before pulling it out")]

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, limits};
 
-pub(crate) const FORMAT: u64 = 1;
 pub(crate) const INDEX_ENTRY: &str = "bundle.json";
 pub(crate) const SIGNATURE_ENTRY: &str = "bundle.sig";
 
@@ -15,7 +14,7 @@ pub(crate) const SIGNATURE_ENTRY: &str = "bundle.sig";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Index {
-    /// The version of the format: 1.
+    /// The version of the format: 2 if it has `values` or `images`, and else 1.
     pub format: u64,
     /// The name that versions are compared under.
     pub name: String,
@@ -27,6 +26,22 @@ pub struct Index {
     pub modules: Vec<Blob>,
     /// The precompiled code, in the archive's order.
     pub code: Vec<Code>,
+    /// The container images, in the archive's order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<Image>,
+    /// The keys of the device's [values](crate::values) that the manifests use.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub values: BTreeSet<String>,
+}
+
+/// An archive of container images.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Image {
+    /// Their names, in full.
+    pub names: Vec<String>,
+    /// The archive.
+    pub file: Blob,
 }
 
 /// The bytes of one entry.
@@ -60,13 +75,15 @@ pub enum Member {
     Module(Blob),
     /// Precompiled code.
     Code(Code),
+    /// Container images.
+    Image(Blob),
 }
 
 impl Member {
     /// Its digest and size.
     pub fn blob(&self) -> Blob {
         match self {
-            Self::Manifests(blob) | Self::Module(blob) => *blob,
+            Self::Manifests(blob) | Self::Module(blob) | Self::Image(blob) => *blob,
             Self::Code(code) => code.file,
         }
     }
@@ -77,6 +94,7 @@ impl Member {
             Self::Manifests(_) => "manifests.json".into(),
             Self::Module(blob) => format!("modules/{}.wasm", blob.digest.hex()),
             Self::Code(code) => format!("code/{}.cwasm", code.file.digest.hex()),
+            Self::Image(blob) => format!("images/{}.tar", blob.digest.hex()),
         }
     }
 
@@ -85,6 +103,7 @@ impl Member {
             Self::Manifests(_) => limits::MANIFESTS,
             Self::Module(_) => limits::MODULE,
             Self::Code(_) => limits::CODE,
+            Self::Image(_) => limits::IMAGE,
         }
     }
 }
@@ -97,7 +116,7 @@ impl Index {
         }
         let invalid = |error: serde_json::Error| Error::Invalid(format!("{INDEX_ENTRY}: {:?}", error.to_string()));
         match serde_json::from_slice(bytes).map_err(invalid)? {
-            AnyFormat { format: FORMAT } => {}
+            AnyFormat { format: 1 | 2 } => {}
             AnyFormat { format } => return Err(Error::Format(format)),
         }
         let index: Self = serde_json::from_slice(bytes).map_err(invalid)?;
@@ -105,8 +124,16 @@ impl Index {
         Ok(index)
     }
 
+    /// The oldest format that can hold it, so that as many devices as possible take it.
+    pub(crate) fn least_format(&self) -> u64 {
+        if self.images.is_empty() && self.values.is_empty() { 1 } else { 2 }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         check_name(&self.name)?;
+        if self.format < self.least_format() {
+            return Err(Error::Invalid("an index of format 1 has neither images nor values".into()));
+        }
         if self.version > limits::VERSION {
             return Err(Error::Invalid(format!("version {} is above the limit, {}", self.version, limits::VERSION)));
         }
@@ -138,13 +165,16 @@ impl Index {
     pub fn members(&self) -> impl Iterator<Item = Member> + '_ {
         let modules = self.modules.iter().copied().map(Member::Module);
         let code = self.code.iter().cloned().map(Member::Code);
-        [Member::Manifests(self.manifests)].into_iter().chain(modules).chain(code)
+        let images = self.images.iter().map(|image| Member::Image(image.file));
+        [Member::Manifests(self.manifests)].into_iter().chain(modules).chain(code).chain(images)
     }
 
     /// Identifies what gets installed. Signing again, or precompiling for another engine, does not change it.
     pub fn content_id(&self) -> Digest {
         let modules: BTreeSet<_> = self.modules.iter().map(|module| module.digest).collect();
-        let digests = [self.manifests.digest].into_iter().chain(modules);
+        let images: BTreeSet<_> = self.images.iter().map(|image| image.file.digest).collect();
+        let values = self.values.iter().map(|key| Digest::of(key.as_bytes()));
+        let digests = [self.manifests.digest].into_iter().chain(modules).chain(images).chain(values);
         Digest::of(digests.map(|digest| digest.hex()).collect::<String>().as_bytes())
     }
 }

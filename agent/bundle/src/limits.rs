@@ -8,6 +8,8 @@ pub const UNPACKED: u64 = 4 << 30;
 pub const MODULE: u64 = 512 << 20;
 /// One module's precompiled code for one engine.
 pub const CODE: u64 = 1 << 30;
+/// One archive of container images.
+pub const IMAGE: u64 = 2 << 30;
 /// A bundle's index.
 pub const INDEX: u64 = 128 << 10;
 /// A manifest file, and all of a bundle's manifests together as JSON.

@@ -12,7 +12,7 @@ use hibernal_base::file::persist;
 use hibernal_base::{Digest, layout};
 use tempfile::NamedTempFile;
 
-use crate::{Error, Member, Trust, read};
+use crate::{Error, Index, Member, Trust, read};
 
 /// The module store and the code cache of one data directory.
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ impl Store {
 
     fn member_path(&self, member: &Member) -> Option<PathBuf> {
         match member {
-            Member::Manifests(_) => None,
+            Member::Manifests(_) | Member::Image(_) => None,
             Member::Module(blob) => Some(self.module_path(blob.digest)),
             Member::Code(code) => Some(self.code_path(code.module, &code.engine)),
         }
@@ -99,6 +99,19 @@ impl Store {
             }
             _ => body.copy_to(io::sink()),
         })
+    }
+
+    /// Unpacks the archives of container images, in the index's order, from a bundle that a trusted key signed.
+    pub fn unpack_images(&self, bundle: impl Read, trust: &Trust) -> Result<(Index, Vec<NamedTempFile>), Error> {
+        let mut files = Vec::new();
+        let contents = read::walk(bundle, Some(trust), |member, body| match member {
+            Member::Image(_) => {
+                let mut file = self.incoming()?;
+                body.copy_to(file.as_file_mut()).map(|()| files.push(file))
+            }
+            _ => body.copy_to(io::sink()),
+        })?;
+        Ok((contents.index, files))
     }
 
     /// Every module and piece of code. Files with other names are not the store's, and are left out.

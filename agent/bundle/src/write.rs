@@ -1,5 +1,6 @@
 //! The bundle writer. The same input and key always give the same bytes.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -8,15 +9,17 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use hibernal_base::{Digest, Hashing};
 
-use crate::index::{FORMAT, INDEX_ENTRY, SIGNATURE_ENTRY};
-use crate::{Blob, Code, Error, Index, Manifest, SigningKey, limits, manifest};
+use crate::index::{INDEX_ENTRY, SIGNATURE_ENTRY};
+use crate::{Blob, Code, Error, Image, Index, Manifest, SigningKey, image, limits, manifest, values};
 
 /// Collects a bundle's parts.
 #[derive(Default)]
 pub struct Builder {
     modules: Vec<(Blob, PathBuf)>,
     code: Vec<(Code, PathBuf)>,
+    images: Vec<(Image, PathBuf)>,
     manifests: Vec<Manifest>,
+    values: BTreeSet<String>,
 }
 
 impl Builder {
@@ -41,18 +44,40 @@ impl Builder {
         self.manifests.extend(manifests);
     }
 
+    /// Has each device fill its [`values`] into the objects that have been added.
+    pub fn use_values(&mut self) -> Result<(), Error> {
+        self.values = values::keys(&self.manifests)?;
+        if self.values.is_empty() {
+            // Such a bundle stays in format 1, where no device would resolve its escapes.
+            self.manifests = values::fill(&self.manifests, &BTreeMap::new())?;
+        }
+        Ok(())
+    }
+
+    /// Adds an archive of container images, unless it is there already.
+    pub fn image(&mut self, path: &Path) -> Result<(), Error> {
+        let image = Image { file: Blob::of_file(path, limits::IMAGE)?, names: image::names(path)? };
+        if self.images.iter().all(|(known, _)| *known != image) {
+            self.images.push((image, path.to_owned()));
+        }
+        Ok(())
+    }
+
     /// Writes the signed bundle, and returns its index.
     pub fn write(&self, name: &str, version: u64, key: &SigningKey, out: impl Write) -> Result<Index, Error> {
         manifest::check_set(&self.manifests)?;
         let manifests = serde_json::to_vec(&self.manifests).expect("JSON values serialize");
-        let index = Index {
-            format: FORMAT,
+        let mut index = Index {
+            format: 0,
             name: name.to_owned(),
             version,
             manifests: Blob { digest: Digest::of(&manifests), size: manifests.len() as u64 },
             modules: self.modules.iter().map(|(blob, _)| *blob).collect(),
             code: self.code.iter().map(|(code, _)| code.clone()).collect(),
+            images: self.images.iter().map(|(image, _)| image.clone()).collect(),
+            values: self.values.clone(),
         };
+        index.format = index.least_format();
         index.check()?;
         let json = serde_json::to_vec_pretty(&index).expect("an index serializes");
         Error::check_size(INDEX_ENTRY, json.len() as u64, limits::INDEX)?;
@@ -66,7 +91,7 @@ impl Builder {
             append(&mut archive, name, bytes.len() as u64, bytes.as_slice()).map_err(Error::Write)?;
         }
         let paths = self.modules.iter().map(|(_, path)| path).chain(self.code.iter().map(|(_, path)| path));
-        for (member, path) in members.zip(paths) {
+        for (member, path) in members.zip(paths.chain(self.images.iter().map(|(_, path)| path))) {
             let Blob { digest, size } = member.blob();
             let mut file = Hashing::new(File::open(path).map_err(Error::file("read", path))?.take(size));
             append(&mut archive, &member.entry_name(), size, &mut file).map_err(Error::file("bundle", path))?;

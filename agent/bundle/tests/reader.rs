@@ -257,7 +257,7 @@ fn endless_input_is_refused() {
 
 #[test]
 fn a_later_format_is_named() {
-    refused(resigned(|index| *index = json!({"format": 2, "anything": []})).as_slice(), "has format 2");
+    refused(resigned(|index| *index = json!({"format": 3, "anything": []})).as_slice(), "has format 3");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use hibernal_bundle::read_text;
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyCertSign};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair};
 
+use crate::pki::nth;
 use crate::scalar::Scalar;
 use crate::{Error, Identity};
 
@@ -45,6 +46,17 @@ impl Certificate {
         let bodies = text.split(BEGIN).skip(1).map(|block| block.split(END).next().unwrap_or_default());
         let all = bodies.map(Self::parse).collect::<Result<Vec<_>, _>>().map_err(invalid)?;
         if all.is_empty() { Err(invalid(format!("it has no {BEGIN}"))) } else { Ok(all) }
+    }
+
+    /// A short name: the first 16 digits of its SHA-256.
+    pub fn fingerprint(&self) -> String {
+        Digest::of(&self.0).hex()[..16].to_owned()
+    }
+
+    /// Its key as a point, if that is a P-256 key.
+    pub(crate) fn public_point(&self) -> Option<[u8; 65]> {
+        let signed = yasna::parse_der(&self.0, |certificate| nth(certificate, 0)).ok()?;
+        yasna::parse_der(&signed, |signed| nth(signed, 6)).ok()?.last_chunk().copied()
     }
 
     /// The text of a `.crt` file.

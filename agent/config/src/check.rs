@@ -13,6 +13,8 @@ use crate::{
 
 /// The longest list.
 const ITEMS: usize = 64;
+/// In bytes. With escapes they must still fit the file.
+const LABELS_AND_VALUES: usize = 32 << 10;
 /// The start of 2100. A clock that is set past it by mistake could never be set back.
 const LATEST_TIME: u64 = 4_102_444_800;
 
@@ -50,6 +52,17 @@ impl Config {
         check_length("registryMirrors", &Vec::from_iter(&self.registry_mirrors))?;
         self.registry_mirrors.iter().try_for_each(|(registry, urls)| check_mirrors(registry, urls))?;
         self.wireguard.iter().try_for_each(WireGuard::check)?;
+        self.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
+        for (key, value) in &self.values {
+            hibernal_bundle::values::check_key(key).map_err(|problem| format!("values: {problem}"))?;
+            require!(!value.contains('\0'), "values.{key}: a value is text, and has no NUL");
+        }
+        let size: usize = self.labels.iter().chain(&self.values).map(|(key, value)| key.len() + value.len() + 8).sum();
+        require!(
+            size <= LABELS_AND_VALUES,
+            "labels and values: together they may have {} KiB",
+            LABELS_AND_VALUES >> 10
+        );
         self.seed.iter().try_for_each(|seed| seed.check(self.join.is_some()))
     }
 
@@ -142,6 +155,20 @@ impl Proxy {
         }
         Ok(())
     }
+}
+
+/// A selector must be able to name it.
+fn check_label(key: &str, value: &str) -> Checked {
+    require!(
+        key.len() <= 253 && is_made_of(key, "-_./"),
+        "labels: {key:.80?} is not a label's key; use letters, digits, '-', '_', '.' and '/'"
+    );
+    let is_odd = |c| hibernal_base::drives_terminal(c) || ",=!()\t".contains(c);
+    require!(
+        value.chars().count() <= 63 && value.trim() == value && !value.contains(is_odd),
+        "labels.{key}: {value:.80?} is not a label's value; use one line of up to 63 characters, without , = ! ( )"
+    );
+    Ok(())
 }
 
 fn check_mirrors(registry: &str, Urls(urls): &Urls) -> Checked {

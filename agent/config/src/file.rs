@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::{Config, Error, FILE, FORMAT};
 
 /// The largest file, in bytes.
-const SIZE: u64 = 256 << 10;
+pub(crate) const SIZE: u64 = 256 << 10;
 const DEPTH: usize = 8;
 /// In characters. Every secret is longer, also with a piece missing.
 const SHORTEST_SECRET: usize = 24;
@@ -76,7 +76,7 @@ impl Config {
         if text.starts_with("{\\rtf") {
             return Err("this is rich text; save it as plain text".into());
         }
-        if text.lines().map(str::trim).all(|line| line.is_empty() || line.starts_with('#')) {
+        if text.split(['\n', '\r']).map(str::trim).all(|line| line.is_empty() || line.starts_with('#')) {
             return Err("the file has no settings; it needs at least a line such as `name: shed`".into());
         }
         // A later format may have fields that this one lacks, so its number is the better explanation.

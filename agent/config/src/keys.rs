@@ -62,6 +62,12 @@ impl TrustedKey {
         bodies.map(|body| Self::parse(body).map_err(Error::Invalid)).collect()
     }
 
+    /// The short name that messages about bundles give it.
+    pub fn fingerprint(&self) -> String {
+        let key = decode_32_bytes(&self.0[ED25519.len()..]).expect("it was checked when it was read");
+        hibernal_base::Digest::of(&key).hex()[..16].to_owned()
+    }
+
     /// The text of a `.pub` file.
     pub fn to_pem(&self) -> String {
         format!("{BEGIN}\n{}\n{END}\n", self.0)

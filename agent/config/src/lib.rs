@@ -10,16 +10,19 @@
 //! ```
 //!
 //! Every string in a [`Config`] that [`Config::read`] returns is safe to write unquoted into a systemd or k3s file,
-//! but for the name and the password of a [`WiFi`]. No error shows a secret.
+//! but for labels, values, and the name and the password of a [`WiFi`]. No error shows a secret.
 
 pub mod backup;
 mod certificate;
 mod check;
 mod file;
 mod keys;
+pub mod live;
 mod model;
 mod pki;
 mod scalar;
+pub mod sealed;
+pub mod signed;
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -29,10 +32,11 @@ pub use certificate::Certificate;
 pub use file::find;
 pub use keys::{Identity, Key, TrustedKey};
 pub use model::{
-    Config, Credential, DiskClass, Network, Peer, Profile, Proxy, Role, Security, Seed, Urls, WiFi, WireGuard,
+    Access, AccessRole, Config, Credential, DiskClass, Network, Peer, Profile, Proxy, Role, Security, Seed, Urls, WiFi,
+    WireGuard,
 };
-pub use pki::Authority;
-pub use scalar::parse_address;
+pub use pki::{Authority, daemon_user};
+pub use scalar::{optional as optional_text, parse_address};
 
 /// The format that this crate reads and writes.
 pub const FORMAT: u32 = 1;
@@ -44,6 +48,10 @@ pub const ERROR_FILE: &str = "hibernal-error.txt";
 pub const BUNDLES_DIR: &str = "bundles";
 /// The API server's port.
 pub const API_PORT: u16 = 6443;
+/// The port at which a device answers its fleet's administrators without Kubernetes.
+pub const RESCUE_PORT: u16 = 9482;
+/// The group of those administrators' certificates.
+pub const ADMINISTRATORS: &str = "system:masters";
 /// k3s's networks for Pods and for Services.
 pub const CLUSTER_NETWORKS: [IpNet; 2] = [
     IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 42, 0, 0)), 16),

@@ -60,6 +60,15 @@ pub struct Config {
     /// An outbound tunnel.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wireguard: Option<WireGuard>,
+    /// What selects the device in its fleet.
+    #[serde(default, deserialize_with = "scalar::or_default", skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// What `${values.KEY}` stands for in a bundle. They may hold any text.
+    #[serde(default, deserialize_with = "scalar::or_default", skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<String, String>,
+    /// Who may use the cluster. The CLI adds it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access: Access,
     /// The cluster's secrets. Without them k3s makes its own, and nobody has a kubeconfig.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seed: Option<Seed>,
@@ -123,6 +132,30 @@ pub struct Network {
     /// Time servers.
     #[serde(with = "scalar::list", skip_serializing_if = "Vec::is_empty")]
     pub ntp: Vec<String>,
+}
+
+/// Whom a server binds to its roles.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Access {
+    /// Each person's role, by the user in their certificate.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub people: BTreeMap<String, AccessRole>,
+    /// The only nodes whose daemons have rights; without it, all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<Vec<String>>,
+}
+
+/// A role that ships. It displays as its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AccessRole {
+    /// Looks at everything but Secrets, settings and the system's log.
+    Viewer,
+    /// Also runs operators, and updates and restarts devices.
+    Operator,
+    /// Administers the cluster.
+    Admin,
 }
 
 /// A wireless network. Its name and password may hold any text.
@@ -255,6 +288,9 @@ impl Config {
             channel: None,
             disk_class: DiskClass::default(),
             wireguard: None,
+            labels: BTreeMap::new(),
+            values: BTreeMap::new(),
+            access: Access::default(),
             seed: None,
         }
     }
@@ -284,6 +320,12 @@ impl Config {
 }
 
 impl fmt::Display for DiskClass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for AccessRole {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }

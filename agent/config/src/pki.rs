@@ -103,7 +103,7 @@ impl Seed {
     /// A new credential for the `hibernald` of `node`. It lasts as long as the authority: a node that has been in a
     /// box or cut off for years could not renew it, and no jump of the clock may end it.
     pub fn daemon_credential(&self, node: &str, now: SystemTime) -> Result<Credential, Error> {
-        let (user, until) = (format!("hibernald:{node}"), now + AUTHORITY_LIFE);
+        let (user, until) = (daemon_user(node), now + AUTHORITY_LIFE);
         let Identity { certificate, key } = self.authority("client-ca")?.client(&user, Some(DAEMON_GROUP), until)?;
         Ok(Credential { server_authority: self.file("server-ca.crt")?.into(), certificate, key })
     }
@@ -117,6 +117,11 @@ impl Seed {
     pub fn file(&self, path: &str) -> Result<&str, Error> {
         self.tls.get(path).map(String::as_str).ok_or_else(|| invalid(&format!("the seed has no {path}")))
     }
+}
+
+/// Who the `hibernald` of `node` is to the API server.
+pub fn daemon_user(node: &str) -> String {
+    format!("hibernald:{node}")
 }
 
 fn new_key() -> Result<KeyPair, Error> {
@@ -153,7 +158,7 @@ fn common_name(certificate: &str) -> Option<String> {
 }
 
 /// The DER of one field of a sequence.
-fn nth(sequence: BERReader<'_, '_>, position: usize) -> ASN1Result<Vec<u8>> {
+pub(crate) fn nth(sequence: BERReader<'_, '_>, position: usize) -> ASN1Result<Vec<u8>> {
     let fields = sequence.collect_sequence_of(|field| field.read_der())?;
     fields.into_iter().nth(position).ok_or(yasna::ASN1Error::new(yasna::ASN1ErrorKind::Eof))
 }

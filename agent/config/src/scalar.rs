@@ -61,6 +61,8 @@ pub mod required {
     }
 }
 
+/// For `#[serde(with)]`, on an optional address or key.
+#[allow(missing_docs, reason = "serde names them")]
 pub mod optional {
     use super::*;
 

@@ -42,7 +42,12 @@ pub fn start(options: &Options, node: &Node, engine: &str, tasks: &mut Tasks) ->
     let (history, clients) = (History::new(data_dir, name), Clients::new(node.config.clone()));
     let modules = Modules::open(settings, clients.daemon()?, Peers(Some(node.nodes.clone())), history.bundled())?;
     let (events, backups) = (Events::new(clients.clone(), name), Backups::new(data_dir.clone(), modules.store.clone()));
-    let policy = Policy { timeout: args.install_timeout, runs_pods: !args.no_pods };
+    let policy = Policy {
+        timeout: args.install_timeout,
+        runs_pods: !args.no_pods,
+        values: args.values.clone(),
+        privileged: Privileged::of_this_node(),
+    };
     let installer = Installer::start(history, modules.clone(), clients, events.clone(), policy);
     let os = Arc::new(OsUpdates::new(Privileged::of_this_node(), events.clone()));
 

@@ -8,12 +8,14 @@ use hibernal_api::manage::InstanceStatus;
 use hibernal_manage::{Instance, LogLine, Operators};
 use hibernal_runner::{Log, Operator, Runner};
 
+use crate::metrics::{self, Figures};
 use crate::placement::Placements;
 
 pub struct Instances {
     pub runner: Arc<Runner>,
     pub placements: Arc<Placements>,
     pub node: String,
+    pub figures: Figures,
 }
 
 impl Operators for Instances {
@@ -25,6 +27,10 @@ impl Operators for Instances {
             status: InstanceStatus { node: self.node.clone(), ..operator.snapshot() },
         };
         self.runner.operators().into_iter().filter(wanted).map(instance).collect()
+    }
+
+    fn metrics(&self) -> (&'static str, String) {
+        (metrics::CONTENT_TYPE, self.figures.text())
     }
 
     fn node_of(&self, namespace: &str, name: &str) -> Option<String> {

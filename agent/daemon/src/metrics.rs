@@ -3,12 +3,14 @@
 use std::convert::Infallible;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Context;
+use hibernal_installer::OsUpdates;
 use hibernal_runner::{Operator, Phase, Runner};
 use hibernal_swap::Store;
 use http::{Response, StatusCode, header};
@@ -23,6 +25,7 @@ use tokio::sync::Semaphore;
 
 use crate::tasks::Tasks;
 
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9479);
 const MAX_CONNECTIONS: usize = 32;
 /// A connection carries one request, within this time.
@@ -36,6 +39,17 @@ pub struct Figures {
     pub store: Store,
     /// Whether the list of operators has been read.
     pub synced: Arc<AtomicBool>,
+    pub data_dir: PathBuf,
+    pub os: Arc<OsUpdates>,
+}
+
+impl Figures {
+    pub fn text(&self) -> String {
+        let (mut registry, mut text) = (Registry::default(), String::new());
+        registry.register_collector(Box::new(self.clone()));
+        prometheus_client::encoding::text::encode(&mut text, &registry).expect("a String takes any text");
+        text
+    }
 }
 
 impl fmt::Debug for Figures {
@@ -109,6 +123,22 @@ impl Collector for Figures {
         }
         let resident = gauge(hibernal_runner::memory::resident());
         single(to, "process_resident_memory_bytes", "The resident size of the daemon.", resident)?;
+        let available = gauge(hibernal_runner::memory::available());
+        single(
+            to,
+            "hibernal_memory_available_bytes",
+            "What the machine and the daemon's cgroups have left.",
+            available,
+        )?;
+        if let Ok(data) = rustix::fs::statvfs(&self.data_dir) {
+            let [size, free] = [data.f_blocks, data.f_bavail].map(|blocks| gauge(blocks * data.f_frsize));
+            single(to, "hibernal_data_size_bytes", "The size of the data directory's file system.", size)?;
+            single(to, "hibernal_data_available_bytes", "What is free of it.", free)?;
+        }
+        if let Ok(report) = self.os.report() {
+            let failed = gauge(report.failure.is_some().into());
+            single(to, "hibernal_os_rolled_back", "Whether the last OS update was given up.", failed)?;
+        }
         let class = gauge(1);
         let mut family =
             to.encode_descriptor("hibernal_disk_class", "How the disk is treated.", None, class.metric_type())?;
@@ -118,12 +148,7 @@ impl Collector for Figures {
 
 fn respond(figures: &Figures, path: &str) -> Response<String> {
     let (status, content_type, body) = match path {
-        "/metrics" => {
-            let (mut registry, mut text) = (Registry::default(), String::new());
-            registry.register_collector(Box::new(figures.clone()));
-            prometheus_client::encoding::text::encode(&mut text, &registry).expect("a String takes any text");
-            (StatusCode::OK, "application/openmetrics-text; version=1.0.0; charset=utf-8", text)
-        }
+        "/metrics" => (StatusCode::OK, CONTENT_TYPE, figures.text()),
         "/readyz" if !figures.synced.load(Relaxed) => {
             (StatusCode::SERVICE_UNAVAILABLE, "text/plain", "waiting for the API server\n".into())
         }

@@ -124,6 +124,9 @@ pub struct DeliveryArgs {
     /// A server to try before this registry, or before any other if it is *; repeat for more
     #[arg(long, value_name = "REGISTRY=URL")]
     pub registry_mirror: Vec<hibernal_modules::Mirror>,
+    /// A YAML or JSON file of what ${values.KEY} stands for in bundles. It is read at each install
+    #[arg(long, value_name = "FILE")]
+    pub values: Option<PathBuf>,
     /// Refuse bundles that need Pods, because this cluster cannot run any
     #[arg(long)]
     pub no_pods: bool,

@@ -117,15 +117,23 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
         guests: guests.clone(),
         module_dirs: options.module_dir.iter().map(std::path::absolute).collect::<Result<_, _>>()?,
         code_dir: options.code_dir,
+        log_dir: node.data_dir.join("logs"),
         compile_memory: options.compile_memory,
         memory_budget: options.memory_budget.map(NonZeroU64::get),
         allow_destination: options.delivery.allow_destination.into(),
     });
     let controller = Controller::new(&node, runner.clone());
-    let figures = Figures { runner: runner.clone(), store: store.clone(), synced: controller.synced.clone() };
-    metrics::start(options.metrics_addr, figures, &mut tasks).await?;
+    let figures = Figures {
+        runner: runner.clone(),
+        store: store.clone(),
+        synced: controller.synced.clone(),
+        data_dir: node.data_dir,
+        os: os.clone(),
+    };
+    metrics::start(options.metrics_addr, figures.clone(), &mut tasks).await?;
     let placements = controller.placements.clone();
-    let operators = Arc::new(Instances { runner: runner.clone(), placements: placements.clone(), node: node.name });
+    let operators =
+        Arc::new(Instances { runner: runner.clone(), placements: placements.clone(), node: node.name, figures });
     let managed =
         hibernal_manage::Node { operators, modules, installer, os, backups, privileged: Privileged::of_this_node() };
     let config = hibernal_manage::Config { address: options.manage.manage_addr, resync: options.manage.manage_resync };
@@ -136,6 +144,7 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
     tasks.spawn("the memory governor", runner.clone().govern_memory());
     tasks.spawn("the watch of mounted objects", runner.clone().watch_mounted_objects());
     tasks.spawn("the heap trimmer", runner.clone().trim_memory());
+    tasks.spawn("the saving of logs", runner.clone().save_logs_of_crashes());
     tasks.spawn("the standby compiler", standby::run(placements, nodes.clone(), runner.clone()));
     tasks.spawn("the controller", controller.run());
     tasks.spawn("the watchdog", systemd::run(guests));
@@ -146,8 +155,8 @@ async fn serve(required: Required, options: Options, guests: Handle) -> anyhow::
     }
 
     systemd::stopping();
-    let learning = tokio::task::spawn_blocking(move || runner.save_learning());
-    let _ = tokio::time::timeout(STOP_TIMEOUT, async { tokio::join!(learning, nodes.leave(), manage.stop()) }).await;
+    let saving = tokio::task::spawn_blocking(move || runner.save());
+    let _ = tokio::time::timeout(STOP_TIMEOUT, async { tokio::join!(saving, nodes.leave(), manage.stop()) }).await;
     tracing::info!("stopped");
     Ok(())
 }

@@ -1,17 +1,19 @@
-//! Who `hibernald` is to the API server, and what it may do there.
+//! Who `hibernald` is to the API server, and what it and people may do there.
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hibernal_config::{API_PORT, Authority, Config, Credential, Identity, Role};
+use hibernal_config::{
+    ADMINISTRATORS, API_PORT, Access, AccessRole, Authority, Config, Credential, Identity, Role, daemon_user, live,
+};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::config::Kubeconfig;
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Root;
-use crate::root::TLS;
+use crate::root::{SETTINGS, TLS};
 
 /// The user whom `rights.yaml` names, beside the group of every node's daemon.
 pub const DAEMON: &str = "hibernald";
@@ -19,6 +21,8 @@ pub const DAEMON: &str = "hibernald";
 const LIFE: Duration = Duration::from_secs(50 * 365 * 24 * 3600);
 /// Where k3s on an agent passes connections on to whichever server is up.
 const AGENT_API_PORT: u16 = 6444;
+/// On a binding: the serial of the settings that it was written from.
+const SERIAL: &str = "hibernal.dev/settings-serial";
 const RETRY: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -39,7 +43,7 @@ pub(crate) async fn administrator(root: &Root) -> Result<Client> {
     let file = |name| root.read(&format!("{TLS}/{name}"));
     let authority = Authority::from_pem(&file("client-ca.crt")?, &file("client-ca.key")?)?;
     let Identity { certificate, key } =
-        authority.client("hibernal-device", Some("system:masters"), SystemTime::now() + LIFE)?;
+        authority.client("hibernal-device", Some(ADMINISTRATORS), SystemTime::now() + LIFE)?;
     let credential = Credential { server_authority: file("server-ca.crt")?, certificate, key };
     client(Kubeconfig::from_yaml(&kubeconfig(API_PORT, credential))?).await
 }
@@ -67,29 +71,49 @@ fn kubeconfig(port: u16, Credential { server_authority, certificate, key }: Cred
 }
 
 /// Does [`grant`] on the device's own API server, however long that takes to come up. An agent's servers do it for it.
-#[tokio::main(flavor = "current_thread")]
-pub async fn run(root: &Root) -> Result<()> {
-    if root.config()?.role == Role::Agent {
-        return Ok(());
-    }
-    let client = administrator(root).await?;
+pub fn run(root: &Root) -> Result<()> {
     let mut reported = String::new();
-    loop {
-        let attempt = tokio::time::timeout(TIMEOUT, grant(&client)).await.context("the API server does not answer");
-        let Err(error) = attempt.flatten() else { return Ok(()) };
+    while let Err(error) = attempt(root) {
         let cause = format!("{error:#}");
         if cause != reported {
             eprintln!("waiting: {cause}");
             reported = cause;
         }
-        tokio::time::sleep(RETRY).await;
+        std::thread::sleep(RETRY);
     }
+    Ok(())
 }
 
-/// Gives the daemon its rights. Makes the bundle installer's account if it is missing; one that exists keeps the
-/// rights that an administrator left it.
-pub async fn grant(client: &Client) -> Result<()> {
+/// One try of that.
+#[tokio::main(flavor = "current_thread")]
+pub(crate) async fn attempt(root: &Root) -> Result<()> {
+    // Before the configuration, so that it is never newer than that.
+    let changed = root.read_json::<Value>(SETTINGS)?.and_then(|stored| stored["serial"].as_u64());
+    let config = root.config()?;
+    if config.role == Role::Agent {
+        return Ok(());
+    }
+    let (client, serial) = (administrator(root).await?, changed.unwrap_or_else(|| live::first_serial(&config)));
+    let granted = tokio::time::timeout(TIMEOUT, grant(&client, &config.access, serial)).await;
+    granted.context("the API server does not answer")?
+}
+
+/// Gives the daemons and the people in `access` their rights, unless another server has done so from settings with a
+/// later `serial`. Makes the bundle installer's account if it is missing; one that exists keeps the rights that an
+/// administrator left it.
+pub async fn grant(client: &Client, access: &Access, serial: u64) -> Result<()> {
     let mut objects: Vec<DynamicObject> = serde_saphyr::from_multiple(include_str!("rights.yaml"))?;
+    if let Some(nodes) = &access.nodes {
+        let bindings = objects.iter_mut().filter_map(|object| object.data.get_mut("subjects"));
+        bindings.for_each(|subjects| *subjects = users(nodes.iter().map(|node| daemon_user(node))));
+    }
+    objects.extend(serde_saphyr::from_multiple::<DynamicObject>(include_str!("roles.yaml"))?);
+    objects.extend(people(access, serial)?);
+    let mark = objects.last().expect("there are bindings");
+    let written = api(client, mark)?.get_opt(&mark.name_any()).await.context("cannot look for people's rights")?;
+    if written.and_then(|binding| binding.annotations().get(SERIAL)?.parse().ok()) > Some(serial) {
+        objects.retain(|object| object.data["subjects"].is_null());
+    }
     let installer: Vec<DynamicObject> = serde_saphyr::from_multiple(include_str!("installer.yaml"))?;
     let account = installer.last().expect("the file is not empty");
     if api(client, account)?.get_opt(&account.name_any()).await.context("cannot look for the installer")?.is_none() {
@@ -102,6 +126,30 @@ pub async fn grant(client: &Client) -> Result<()> {
         applied.with_context(|| format!("cannot write the rights of {name}"))?;
     }
     Ok(())
+}
+
+/// The bindings of the roles in `roles.yaml`. An operator is a viewer too.
+fn people(access: &Access, serial: u64) -> serde_json::Result<[DynamicObject; 3]> {
+    use AccessRole::{Admin, Operator, Viewer};
+    let binding = |name: &str, role: &str, holders: &[AccessRole]| {
+        let holders = access.people.iter().filter(|(_, role)| holders.contains(role));
+        json!({
+            "apiVersion": "rbac.authorization.k8s.io/v1",
+            "kind": "ClusterRoleBinding",
+            "metadata": {"name": name, "annotations": {SERIAL: serial.to_string()}},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
+            "subjects": users(holders.map(|(user, _)| user.clone())),
+        })
+    };
+    serde_json::from_value(json!([
+        binding("hibernal:viewers", "hibernal:viewer", &[Viewer, Operator]),
+        binding("hibernal:operators", "hibernal:operator", &[Operator]),
+        binding("hibernal:admins", "cluster-admin", &[Admin]),
+    ]))
+}
+
+fn users(names: impl Iterator<Item = String>) -> Value {
+    names.map(|name| json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": name})).collect()
 }
 
 fn api(client: &Client, object: &DynamicObject) -> Result<Api<DynamicObject>> {

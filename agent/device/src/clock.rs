@@ -20,6 +20,11 @@ const LONGEST_HEADER: u64 = 16 << 10;
 /// A smaller lag is left alone.
 const TOLERANCE: Duration = Duration::from_secs(60);
 
+/// The time since the boot, which no setting of the clock changes.
+pub(crate) fn uptime_seconds() -> i64 {
+    rustix::time::clock_gettime(ClockId::Boottime).tv_sec
+}
+
 /// Sets the clock to `time`, unless that would set it back.
 pub(crate) fn advance_to(time: SystemTime) -> Result<()> {
     if SystemTime::now() < time {

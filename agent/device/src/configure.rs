@@ -5,8 +5,9 @@ use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use hibernal_config::{Config, live};
 
-use crate::root::{CONFIG, make_folder};
+use crate::root::{CONFIG, SETTINGS_IN_EFFECT, make_folder, remove};
 use crate::{Root, clock, daemon, disk, first_boot, k3s, network, tool, web, wifi};
 
 /// Sets the clock and the host name, and writes the settings of the network, k3s and `hibernald`.
@@ -44,14 +45,29 @@ fn apply(root: &Root) -> Result<()> {
     // systemd has already moved the clock up to the image's build time, and timesyncd to the last saved time.
     clock::advance_to(UNIX_EPOCH + Duration::from_secs(config.seed.as_ref().map_or(0, |seed| seed.time)))?;
     rustix::system::sethostname(config.name.as_bytes()).context("cannot set the host name")?;
-    for (name, text) in network::files(&config) {
-        root.write_for("systemd-network", &format!("run/systemd/network/{name}"), &text)?;
+    write_files(root, &config)?;
+    note_in_effect(root, &config)
+}
+
+pub(crate) fn note_in_effect(root: &Root, config: &Config) -> Result<()> {
+    root.write(SETTINGS_IN_EFFECT, &serde_json::to_string(&live::fields(config, &live::ALL))?)
+}
+
+/// Writes the settings of the other services, and deletes those that no longer apply.
+pub(crate) fn write_files(root: &Root, config: &Config) -> Result<()> {
+    let (path, files) = (|name| format!("run/systemd/network/{name}"), network::files(config));
+    for name in network::OPTIONAL.into_iter().filter(|name| files.iter().all(|(written, _)| written != name)) {
+        remove(&root.path(path(name)))?;
     }
-    if let Some(settings) = &config.wifi {
-        root.write(wifi::FILE, &wifi::supplicant(settings))?;
+    for (name, text) in &files {
+        root.write_for("systemd-network", &path(name), text)?;
     }
-    web::write_authorities(root, &config)?;
-    k3s::enable(root, &config)?;
+    match &config.wifi {
+        Some(settings) => root.write(wifi::FILE, &wifi::supplicant(settings))?,
+        None => remove(&root.path(wifi::FILE))?,
+    }
+    web::write_authorities(root, config)?;
+    k3s::enable(root, config)?;
     let data = rustix::fs::statvfs(root.path("var")).context("cannot measure the data partition")?;
-    daemon::enable(root, &config, data.f_blocks * data.f_frsize)
+    daemon::enable(root, config, data.f_blocks * data.f_frsize)
 }

@@ -2,25 +2,23 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, TcpStream};
+use std::io::Write;
+use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
-use std::process::Command;
 use std::time::Duration;
 
 use serde_json::Value;
 
 use crate::root::RELEASE;
-use crate::{Root, daemon, interfaces, k3s, tool};
+use crate::{Root, clock, daemon, interfaces, k3s, tool};
 
 const PERIOD: Duration = Duration::from_secs(10);
 const BOOT_SECONDS: i64 = 600;
-const DAEMON_METRICS: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 9479);
 /// In characters.
 const LONGEST_LINE: usize = 600;
 
 /// The device's state.
-#[derive(Default, PartialEq)]
+#[derive(Default, PartialEq, serde::Serialize)]
 pub struct Status {
     release: String,
     name: String,
@@ -55,18 +53,17 @@ impl Status {
     /// Looks at the running system.
     pub fn gather(root: &Root) -> Self {
         let mut status = Self { addresses: interfaces::addresses(), ..Self::from_files(root) };
-        let systemctl = |arguments: &[&str]| tool::run(Command::new("systemctl").args(arguments));
-        match systemctl(&["list-units", "--state=failed", "--plain", "--no-legend"]) {
+        match tool::systemctl(&["list-units", "--state=failed", "--plain", "--no-legend"]) {
             Ok(failed) => {
                 let units = failed.lines().filter_map(|line| line.split_whitespace().next());
                 status.problems.extend(units.map(|unit| format!("{unit} has failed")));
             }
             Err(error) => status.problems.push(error.to_string()),
         }
-        let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec;
+        let uptime = clock::uptime_seconds();
         if root.path(k3s::ENV).exists() && !k3s::is_active() {
             status.problems.push(waiting(uptime, "Kubernetes is not running"));
-        } else if root.path(daemon::ENV).exists() && !daemon_is_ready() {
+        } else if root.path(daemon::ENV).exists() && !daemon::is_ready() {
             status.problems.push(waiting(uptime, "hibernald is not ready"));
         }
         if rustix::fs::statvfs(root.path("var")).is_ok_and(|data| data.f_bavail < data.f_blocks / 10) {
@@ -110,17 +107,6 @@ impl fmt::Display for Status {
 /// A part that is not up is a problem only once a boot has had its time.
 fn waiting(uptime_seconds: i64, problem: &str) -> String {
     if uptime_seconds < BOOT_SECONDS { "starting, which takes a few minutes" } else { problem }.into()
-}
-
-pub(crate) fn daemon_is_ready() -> bool {
-    const READY: &[u8; 12] = b"HTTP/1.1 200";
-    let ask = || {
-        let (mut stream, mut answer) = (TcpStream::connect(DAEMON_METRICS)?, [0; READY.len()]);
-        stream.set_read_timeout(Some(PERIOD))?;
-        stream.write_all(b"GET /readyz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
-        stream.read_exact(&mut answer).map(|()| answer)
-    };
-    ask().is_ok_and(|answer| answer == *READY)
 }
 
 #[cfg(test)]

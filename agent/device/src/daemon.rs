@@ -1,19 +1,24 @@
-//! The settings of `hibernald`.
+//! The settings of `hibernald`, and asking it how it is.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hibernal_config::{Config, Profile};
 
 use crate::interfaces::STEADY_ADDRESS;
 use crate::root::DAEMON_USER;
 use crate::{Root, access, web};
 
+pub(crate) const UNIT: &str = "hibernald.service";
 /// Its unit starts only if this exists.
 pub(crate) const ENV: &str = "run/hibernal/hibernald.env";
 const TRUST: &str = "run/hibernal/trust.pub";
+const VALUES: &str = "run/hibernal/values.json";
 const KUBECONFIG: &str = "run/hibernal/hibernald.kubeconfig";
 const MANAGE_PORT: u16 = 9480;
+const METRICS_PORT: u16 = 9479;
 const PEER_PORT: u16 = 9481;
 const LARGEST_QUOTA: u64 = 8 << 30;
 
@@ -22,8 +27,9 @@ pub(crate) fn enable(root: &Root, config: &Config, data_size: u64) -> Result<()>
     let Some(kubeconfig) = access::daemon_kubeconfig(config)? else { return Ok(()) };
     root.write(KUBECONFIG, &kubeconfig)?;
     root.write_for(DAEMON_USER, TRUST, &config.trust_pem())?;
+    root.write_for(DAEMON_USER, VALUES, &serde_json::to_string(&config.values)?)?;
     let flags = flags(config, data_size).join(" ");
-    root.write(ENV, &format!("HIBERNALD_FLAGS={flags}\n{}", web::proxy_environment(config)))
+    root.write(ENV, &format!("HIBERNALD_FLAGS=--values=/{VALUES} {flags}\n{}", web::proxy_environment(config)))
 }
 
 fn flags(config: &Config, data_size: u64) -> Vec<String> {
@@ -53,6 +59,21 @@ fn flags(config: &Config, data_size: u64) -> Vec<String> {
         flags.extend(urls.0.iter().map(|url| format!("--registry-mirror={registry}={url}")));
     }
     flags
+}
+
+pub(crate) fn is_ready() -> bool {
+    get("/readyz").is_ok()
+}
+
+/// The body of a successful answer at its metrics port.
+pub(crate) fn get(path: &str) -> Result<String> {
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, METRICS_PORT)).context("hibernald is not running")?;
+    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n").as_bytes())?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).context("hibernald does not answer")?;
+    let body = answer.split_once("\r\n\r\n").filter(|(head, _)| head.starts_with("HTTP/1.1 200"));
+    Ok(body.context("hibernald is not ready")?.1.to_owned())
 }
 
 #[cfg(test)]

@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use clap::Parser;
 use hibernal_device::{
-    Root, access, configure, console, datastore, disk, first_boot, k3s, os, privileged, reset, stick,
+    Root, access, configure, console, datastore, disk, first_boot, k3s, os, privileged, requests, rescue, reset,
+    settings, stick,
 };
 
 /// The steps of a Hibernal appliance. Its systemd units run them.
@@ -20,7 +21,7 @@ enum Step {
         /// The device's folder in sysfs
         device: PathBuf,
     },
-    /// Wait for the API server, and give hibernald its rights
+    /// Wait for the API server, and give hibernald and people their rights
     GrantAccess,
     /// Delete the first bundles that hibernald has dealt with
     DropFirstBundles,
@@ -34,6 +35,15 @@ enum Step {
         /// The kernel's name for it, such as sdb1
         device: String,
     },
+    /// Answer the fleet's signed requests on a mounted stick
+    ReadRequests {
+        /// The kernel's name for it, such as sdb1
+        device: String,
+    },
+    /// Put changed settings into effect, and take them back if they are on trial and not confirmed
+    ApplySettings,
+    /// Serve the connection to the rescue port that is standard input
+    Rescue,
     /// Mend what a power cut or a wrong clock has left of k3s's files, and write its settings
     PrepareK3s,
     /// Restart k3s if its Node is gone, and clean up after it once that is Ready
@@ -73,6 +83,9 @@ fn run(step: Step, root: &Root) -> anyhow::Result<bool> {
         Step::DropFirstBundles => first_boot::drop_finished_bundles(root)?,
         Step::MountStick { device } => stick::mount(root, &device)?,
         Step::UnmountStick { device } => stick::unmount(root, &device)?,
+        Step::ReadRequests { device } => requests::run(root, &device)?,
+        Step::ApplySettings => settings::apply(root)?,
+        Step::Rescue => rescue::run(root)?,
         Step::PrepareK3s => k3s::prepare(root)?,
         Step::CheckNode => k3s::check_node(root)?,
         Step::FinishReset => reset::finish(root)?,

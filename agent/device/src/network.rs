@@ -4,6 +4,12 @@ use std::fmt::Display;
 
 use hibernal_config::{Config, Network, WireGuard};
 
+const WIRELESS: &str = "25-wireless.network";
+const TUNNEL_DEVICE: &str = "30-tunnel.netdev";
+const TUNNEL: &str = "30-tunnel.network";
+/// The files that only some settings have.
+pub(crate) const OPTIONAL: [&str; 3] = [WIRELESS, TUNNEL_DEVICE, TUNNEL];
+
 /// Each file's name and text.
 pub(crate) fn files(config: &Config) -> Vec<(&'static str, String)> {
     let (network, dhcp) = (&config.network, Network { address: None, gateway: None, ..config.network.clone() });
@@ -13,11 +19,11 @@ pub(crate) fn files(config: &Config) -> Vec<(&'static str, String)> {
     let ports = format!("Type=ether\nKind=!*\n{}", lines("Name", &network.interface));
     let mut files = vec![("20-wired.network", link(&ports, wired, 100))];
     if config.wifi.is_some() {
-        files.push(("25-wireless.network", link("Type=wlan\n", wireless, 600)));
+        files.push((WIRELESS, link("Type=wlan\n", wireless, 600)));
     }
     if let Some(tunnel) = &config.wireguard {
-        files.push(("30-tunnel.netdev", tunnel_device(tunnel)));
-        files.push(("30-tunnel.network", format!("[Match]\nName=wg0\n[Network]\nAddress={}\n", tunnel.address)));
+        files.push((TUNNEL_DEVICE, tunnel_device(tunnel)));
+        files.push((TUNNEL, format!("[Match]\nName=wg0\n[Network]\nAddress={}\n", tunnel.address)));
     }
     files
 }

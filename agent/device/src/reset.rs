@@ -5,12 +5,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use hibernal_config::Role;
 
-use crate::root::{CONFIG, flush, remove};
+use crate::root::{CONFIG, SETTINGS, flush, remove};
 use crate::{Root, first_boot, os, tool};
 
 /// `hibernal-reset.service` runs only if this exists.
@@ -19,16 +18,14 @@ const FORGET: &str = "forget\n";
 /// The order itself, what is in the slots, and the time, which must not go back.
 const ALWAYS_KEPT: [&str; 3] = [ORDER, "var/lib/hibernal/device/os/record.json", "var/lib/systemd/timesync"];
 /// k3s admits a node of a known name only with the password that it first came with.
-const IDENTITY: [&str; 2] = [CONFIG, "var/lib/rancher/node"];
+const IDENTITY: [&str; 3] = [CONFIG, SETTINGS, "var/lib/rancher/node"];
 
 /// Orders a reset, and restarts the device once the answer has had time to leave.
 pub(crate) fn request(root: &Root, forget: bool) -> Result<()> {
     let _lock = os::lock(root)?;
     order(root, forget)?;
-    let mut later = Command::new("systemd-run");
-    later.args(["--on-active=5s", "--timer-property=AccuracySec=1s", "systemctl", "--no-block", "reboot"]);
     // An order that waited for some later restart would erase what was installed since.
-    tool::run(&mut later).map(drop).or_else(|error| remove(&root.path(ORDER)).and(Err(error)))
+    tool::reboot_soon().or_else(|error| remove(&root.path(ORDER)).and(Err(error)))
 }
 
 fn order(root: &Root, forget: bool) -> Result<()> {

@@ -8,10 +8,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use hibernal_base::file::write_atomically;
-use hibernal_config::Config;
+use hibernal_config::{Config, live};
+use serde::de::DeserializeOwned;
 
 /// The configuration that the device adopted. Its presence is what makes a device configured.
 pub(crate) const CONFIG: &str = "var/lib/hibernal/device/hibernal.yaml";
+/// The changes to it that were kept, under `fields`.
+pub(crate) const SETTINGS: &str = "var/lib/hibernal/device/settings.json";
+/// The change that is on trial, under `fields`. A restart loses it.
+pub(crate) const SETTINGS_ON_TRIAL: &str = "run/hibernal/settings-on-trial.json";
+/// The settings that the running services were started with.
+pub(crate) const SETTINGS_IN_EFFECT: &str = "run/hibernal/settings-in-effect.json";
 /// Names this system, and with it the k3s that it has.
 pub(crate) const RELEASE: &str = "usr/lib/hibernal/release";
 /// The folder that `hibernald.service` tells the daemon about.
@@ -85,8 +92,44 @@ impl Root {
         self.read("etc/passwd")?.lines().find_map(parse).with_context(|| format!("/etc/passwd has no user {name}"))
     }
 
+    /// What a file holds, or nothing if it is absent.
+    pub(crate) fn read_json<T: DeserializeOwned>(&self, relative: &str) -> Result<Option<T>> {
+        match fs::read(self.path(relative)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            read => {
+                let json = read.with_context(|| format!("cannot read /{relative}"))?;
+                serde_json::from_slice(&json).with_context(|| format!("/{relative} is damaged"))
+            }
+        }
+    }
+
+    /// The configuration, with the changes to it.
     pub(crate) fn config(&self) -> Result<Config> {
-        Ok(Config::read(&self.path(CONFIG))?)
+        #[derive(serde::Deserialize)]
+        struct Changes {
+            fields: live::Fields,
+        }
+        let mut config = Config::read(&self.path(CONFIG))?;
+        // In this order, a trial that is confirmed meanwhile is not missed.
+        let (trial, kept) = (self.read_json(SETTINGS_ON_TRIAL)?, self.read_json(SETTINGS)?);
+        for Changes { fields } in kept.into_iter().chain(trial) {
+            config = live::with(&config, &fields).map_err(anyhow::Error::msg)?;
+        }
+        Ok(config)
+    }
+
+    /// Waits for the lock that is the file `relative`, and holds it until the result is dropped.
+    pub(crate) fn lock(&self, relative: &str) -> Result<fs::File> {
+        let lock = self.lock_file(relative)?;
+        lock.lock().with_context(|| format!("cannot lock /{relative}"))?;
+        Ok(lock)
+    }
+
+    pub(crate) fn lock_file(&self, relative: &str) -> Result<fs::File> {
+        make_folder(&self.path(SHARED))?;
+        let lock = fs::File::create(self.path(relative)).with_context(|| format!("cannot make /{relative}"))?;
+        lock.set_permissions(Permissions::from_mode(0o600))?;
+        Ok(lock)
     }
 
     /// Logs `text`, and shows it on the console until it is withdrawn or the device restarts.

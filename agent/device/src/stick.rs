@@ -35,7 +35,7 @@ fn topic(name: &str) -> String {
     format!("stick-{name}")
 }
 
-fn mount_point(root: &Root, name: &str) -> Result<PathBuf> {
+pub(crate) fn mount_point(root: &Root, name: &str) -> Result<PathBuf> {
     let plain = hibernal_base::name::is_made_of(name, "");
     ensure!(plain, "{name:?} is not the name of a block device, such as sdb1");
     Ok(root.path(SIDELOAD).join(name))

@@ -12,3 +12,14 @@ pub(crate) fn run(command: &mut Command) -> Result<String> {
     ensure!(output.status.success(), "{program} failed ({}): {}", output.status, complaint.trim());
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
+
+pub(crate) fn systemctl(arguments: &[&str]) -> Result<String> {
+    run(Command::new("systemctl").args(arguments))
+}
+
+/// Restarts the device once an answer has had time to leave.
+pub(crate) fn reboot_soon() -> Result<()> {
+    let mut later = Command::new("systemd-run");
+    later.args(["--on-active=5s", "--timer-property=AccuracySec=1s", "systemctl", "--no-block", "reboot"]);
+    run(&mut later).map(drop)
+}

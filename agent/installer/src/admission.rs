@@ -1,17 +1,20 @@
 //! Everything that happens before a change begins. A refusal here leaves the cluster and the record as they were.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use hibernal_apply::{in_order, needs_pods};
-use hibernal_bundle::{Blob, Contents, Manifest};
+use hibernal_bundle::{Blob, Contents, Manifest, read_documents, values};
 use hibernal_modules::Modules;
 use hibernal_modules::disk::blocking;
 
+use crate::images::Images;
 use crate::record::{Pending, Record, Release, Route, Step};
 use crate::{Caller, Clients, Error, History};
 
 /// How often a dry run is tried when the API server answers with an error of its own.
 const ATTEMPTS: u32 = 3;
+const LARGEST_VALUES: u64 = 1 << 20;
 
 /// Whether a bundle that was tried and undone is tried again.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,13 +27,25 @@ pub(crate) struct Admission {
     pub(crate) history: History,
     pub(crate) clients: Clients,
     pub(crate) modules: Modules,
+    pub(crate) images: Images,
     pub(crate) runs_pods: bool,
+    pub(crate) values: Option<PathBuf>,
 }
 
 impl Admission {
     pub(crate) async fn verify(&self, path: &Path) -> Result<Contents, Error> {
         let (path, trust) = (path.to_owned(), self.modules.trust().clone());
         Ok(blocking(move || hibernal_bundle::verify(hibernal_bundle::open_file(&path)?, &trust)).await?)
+    }
+
+    /// The bundle with this device's values in it, if it uses any. The file is read each time, so it can change.
+    async fn fill(&self, mut bundle: Contents) -> Result<Contents, Error> {
+        if !bundle.index.values.is_empty() {
+            let file = self.values.clone();
+            let known = blocking(move || file.as_deref().map(read_values).transpose()).await?;
+            bundle.manifests = values::fill(&bundle.manifests, &known.unwrap_or_default())?;
+        }
+        Ok(bundle)
     }
 
     /// Checks a verified bundle against the record and the cluster, stores its files, and journals its install.
@@ -42,6 +57,7 @@ impl Admission {
         route: Route,
         retry: Retry,
     ) -> Result<Option<Record>, Error> {
+        let bundle = self.fill(bundle).await?;
         let (name, release) = (&bundle.index.name, Release::of(&bundle));
         let mut record = self.history.load(name).await?;
         record.admit(name, &release, &route)?;
@@ -53,15 +69,20 @@ impl Admission {
         // A cluster that was restored from a backup may lack what the record says that it has.
         let in_place = || async {
             let mut objects = self.clients.objects(name, route.caller()).await?;
-            Ok(objects.first_unapplied(&in_order(&bundle.manifests), release.version).await?.is_none())
+            // The values may have changed since, and with them the objects' names.
+            let installed = self.history.installed(name, &record).await.ok().filter(|_| release.filled);
+            let manifests = installed.as_ref().unwrap_or(&bundle.manifests);
+            Ok(objects.first_unapplied(&in_order(manifests), release.version).await?.is_none())
         };
         if record.has(&release) && self.clients.retry(ATTEMPTS, in_place).await? {
             self.modules.import(path, &bundle.index).await?;
+            self.images.import(&self.modules, path, &bundle.index).await?;
             self.modules.peers().share().await;
             return Ok(None);
         }
         let step = self.plan(name, &record, &bundle.manifests, release.version, &route).await?;
         self.modules.import(path, &bundle.index).await?;
+        let _imported = self.images.import(&self.modules, path, &bundle.index).await?;
         self.history.save_manifests(name, &release, &bundle.manifests).await?;
         record.pending = Some(Pending::new(route, release, step));
         self.history.save(name, &record).await?;
@@ -141,4 +162,10 @@ impl Admission {
         };
         self.clients.retry(ATTEMPTS, dry_run).await
     }
+}
+
+fn read_values(path: &Path) -> Result<BTreeMap<String, String>, Error> {
+    let document = read_documents(path, LARGEST_VALUES)?.pop().unwrap_or_else(|| serde_json::json!({}));
+    let advice = "write lines such as `site: north`, with quotes around numbers";
+    serde_json::from_value(document).map_err(|_| Error::Invalid(format!("{}: {advice}", path.display())))
 }

@@ -1,6 +1,6 @@
 //! What can be asked of the installer. Each change takes the bundle's claim, passes admission and runs as a transaction.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use crate::admission::{Admission, Retry};
 use crate::claims::{Claim, Claims};
+use crate::images::Images;
 use crate::receipts::Receipts;
 use crate::record::{Record, Release, Route};
 use crate::replication::Replication;
@@ -35,12 +36,16 @@ pub struct Begun {
 }
 
 /// What a bundle is held to.
-#[derive(Clone, Copy)]
+#[derive(Clone, Default)]
 pub struct Policy {
     /// How long a new version's operators have to become Ready.
     pub timeout: Duration,
     /// If not, a bundle that needs Pods is refused.
     pub runs_pods: bool,
+    /// The file of this device's values.
+    pub values: Option<PathBuf>,
+    /// Without it, a bundle with container images is refused.
+    pub privileged: Option<hibernal_privileged::Client>,
 }
 
 /// Changes the bundles of one device.
@@ -56,9 +61,11 @@ pub struct Installer {
 impl Installer {
     /// Resumes interrupted changes, and answers the other nodes.
     pub fn start(history: History, modules: Modules, clients: Clients, events: Events, policy: Policy) -> Arc<Self> {
-        let Policy { timeout, runs_pods } = policy;
+        let Policy { timeout, runs_pods, values, privileged } = policy;
+        let images = Images::new(privileged.filter(|_| runs_pods));
         let (claims, peers, replicas) = (Claims::default(), modules.peers().clone(), modules.replicas.clone());
-        let admission = Admission { history: history.clone(), clients: clients.clone(), modules, runs_pods };
+        let admission =
+            Admission { history: history.clone(), clients: clients.clone(), modules, images, runs_pods, values };
         let transactions = Arc::new(Transactions {
             history: history.clone(),
             clients,
@@ -103,6 +110,7 @@ impl Installer {
                         failed = true;
                     }
                 }
+                self.admission.images.collect(&self.history).await.unwrap_or_else(|error| tracing::warn!("{error}"));
                 (!failed).then(|| backoff.reset());
                 let _ = timeout(if failed { backoff.jittered() } else { CHECK_EVERY }, self.next_tenure()).await;
             }

@@ -11,6 +11,7 @@ mod clients;
 mod error;
 mod events;
 mod history;
+mod images;
 mod installer;
 mod os;
 mod receipts;

@@ -22,6 +22,12 @@ pub(crate) struct Release {
     pub(crate) content: Digest,
     /// The modules that it brought or that its manifests name.
     pub(crate) modules: BTreeSet<Digest>,
+    /// The names of the container images that it brought.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) images: BTreeSet<String>,
+    /// Whether the device has filled its values into the manifests, so that it alone can apply them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) filled: bool,
 }
 
 impl Release {
@@ -30,7 +36,8 @@ impl Release {
         let named =
             operators.filter_map(|operator| operator.value()["spec"]["module"]["digest"].as_str()?.parse().ok());
         let modules = index.modules.iter().map(|module| module.digest).chain(named).collect();
-        Self { version: index.version, content: index.content_id(), modules }
+        let images = index.images.iter().flat_map(|image| image.names.clone()).collect();
+        Self { version: index.version, content: index.content_id(), modules, images, filled: !index.values.is_empty() }
     }
 }
 
@@ -70,6 +77,11 @@ pub(crate) struct Pending {
 impl Pending {
     pub(crate) fn new(route: Route, release: Release, step: Step) -> Self {
         Self { route, release, step, interruptions: 0, note: None }
+    }
+
+    /// The caller who applies the objects, unless the device does.
+    pub(crate) fn pusher(&self) -> Option<&Caller> {
+        self.route.caller().filter(|_| matches!(self.route, Route::Push(_)) && !self.release.filled)
     }
 }
 
@@ -177,7 +189,8 @@ pub(crate) mod tests {
     use super::*;
 
     pub(crate) fn release(version: u64) -> Release {
-        Release { version, content: Digest::of(&version.to_le_bytes()), modules: BTreeSet::new() }
+        let (modules, images, filled) = Default::default();
+        Release { version, content: Digest::of(&version.to_le_bytes()), modules, images, filled }
     }
 
     pub(crate) fn after(versions: &[u64]) -> Record {

@@ -33,7 +33,9 @@ pub(crate) struct Transactions {
 impl Transactions {
     /// Runs a journalled change in the background. A push can be finished as soon as this returns.
     pub(crate) fn spawn(self: &Arc<Self>, claim: Claim, record: Record) {
-        if let Some(Pending { route: Route::Push(caller), release, step: Step::Apply { .. }, .. }) = &record.pending {
+        if let Some(pending @ Pending { release, step: Step::Apply { .. }, .. }) = &record.pending
+            && let Some(caller) = pending.pusher()
+        {
             self.claims.set_push(claim.name(), Some((caller, release)));
         }
         let this = self.clone();
@@ -116,7 +118,7 @@ impl Transactions {
         let (name, version) = (claim.name(), pending.release.version);
         let manifests = self.history.manifests(name, &pending.release).await?;
         let objects = || self.clients.objects(name, pending.route.caller());
-        let is_pushed = matches!(pending.route, Route::Push(_));
+        let is_pushed = pending.pusher().is_some();
         if is_pushed {
             let mut due = in_order(&manifests);
             due.retain(|manifest| !is_admitted(&manifests, manifest));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hibernal_installer::Caller;
-use hibernal_tls::Identity;
+use hibernal_tls::{Identity, subject};
 use http::HeaderMap;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
@@ -51,7 +51,8 @@ impl Settings {
 
     /// Whether a certificate that passed the handshake is the front proxy's.
     pub(crate) fn admits(&self, certificate: &CertificateDer<'_>) -> bool {
-        self.allowed_names.is_empty() || common_name(certificate).is_some_and(|name| self.allowed_names.contains(&name))
+        self.allowed_names.is_empty()
+            || subject::user(certificate).is_some_and(|name| self.allowed_names.contains(&name))
     }
 
     /// The user that the front proxy names, if it names one. The keys of `extra` stay percent-encoded.
@@ -91,30 +92,6 @@ impl FrontProxy {
         let tls = identity.server(Some(verifier)).map_err(|error| unusable(&error))?;
         Ok(Self { settings, tls: Arc::new(tls) })
     }
-}
-
-/// The subject's common name; the last, if it has several, which is the one that Kubernetes reads.
-fn common_name(certificate: &CertificateDer<'_>) -> Option<String> {
-    const COMMON_NAME: [u64; 4] = [2, 5, 4, 3];
-    let fields = |der: &[u8]| yasna::parse_der(der, |reader| reader.collect_sequence_of(|field| field.read_der())).ok();
-    // Version, serial number, algorithm, issuer, validity, subject. The handshake accepts only version 3.
-    let subject = fields(fields(certificate)?.first()?)?.into_iter().nth(5)?;
-    let mut found = None;
-    yasna::parse_der(&subject, |reader| {
-        reader.read_sequence_of(|names| {
-            names.read_set_of(|attribute| {
-                attribute.read_sequence(|pair| {
-                    let (kind, value) = (pair.next().read_oid()?, pair.next().read_tagged_der()?);
-                    if kind.components() == &COMMON_NAME {
-                        found = String::from_utf8(value.value().to_vec()).ok();
-                    }
-                    Ok(())
-                })
-            })
-        })
-    })
-    .ok()?;
-    found
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ mod access;
 mod bundles;
 mod discovery;
 mod front_proxy;
+mod hosts;
 mod listener;
 mod logs;
 mod receiver;
@@ -34,6 +35,9 @@ pub use server::{Config, Node, Server};
 pub trait Operators: Send + Sync + 'static {
     /// The operators in `namespace`, or in all, in any order. Asking must not wake them.
     fn instances(&self, namespace: Option<&str>) -> Vec<Instance>;
+
+    /// The daemon's metrics: their content type, and the text.
+    fn metrics(&self) -> (&'static str, String);
 
     /// The node that an operator's status names.
     fn node_of(&self, namespace: &str, name: &str) -> Option<String>;

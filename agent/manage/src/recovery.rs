@@ -16,7 +16,6 @@ use hibernal_api::manage::Object;
 use hibernal_installer::{Backups, Caller};
 use hibernal_privileged::{Client as Privileged, Request};
 use http::StatusCode;
-use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
 use serde_json::json;
 use tempfile::TempDir;
@@ -150,8 +149,7 @@ impl Contents {
             file.seek(io::SeekFrom::Start(offset))?;
             GzEncoder::new(file.take(CHUNK), Compression::fast()).read_to_end(&mut packed).map(|_| packed)
         };
-        let body = Full::from(read().map_err(|error| refused(format!("cannot read {name}: {error}")))?);
-        Ok(reply::with_type("application/gzip", body.map_err(|never| match never {}).boxed_unsync()))
+        Ok(reply::whole("application/gzip", read().map_err(|error| refused(format!("cannot read {name}: {error}")))?))
     }
 }
 

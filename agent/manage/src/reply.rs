@@ -60,8 +60,11 @@ impl From<hibernal_modules::Error> for Failure {
 }
 
 pub(crate) fn json(value: &impl Serialize) -> Response {
-    let body = serde_json::to_vec(value).expect("the API's types have string keys only");
-    with_type("application/json", Full::from(body).map_err(|never| match never {}).boxed_unsync())
+    whole("application/json", serde_json::to_vec(value).expect("the API's types have string keys only"))
+}
+
+pub(crate) fn whole(content_type: &'static str, body: Vec<u8>) -> Response {
+    with_type(content_type, Full::from(body).map_err(|never| match never {}).boxed_unsync())
 }
 
 pub(crate) fn with_type(content_type: &'static str, body: UnsyncBoxBody<Bytes, io::Error>) -> Response {

@@ -16,7 +16,7 @@ use crate::reply::{self, Failure, Response};
 use crate::request::{Action, Query, action, no_instance};
 use crate::updates::Updates;
 use crate::uploads::Uploads;
-use crate::{Operators, bundles, discovery, relay};
+use crate::{Operators, bundles, discovery, hosts, relay};
 
 /// Who has sent a request. One from another node is never passed on again.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +34,7 @@ pub(crate) struct Routes {
     pub(crate) uploads: Uploads,
     pub(crate) updates: Updates,
     pub(crate) recovery: Recovery,
+    pub(crate) privileged: Option<hibernal_privileged::Client>,
 }
 
 impl Routes {
@@ -113,6 +114,13 @@ impl Routes {
             (_, "hosts", "backup" | "reset") if !namespaced => self.recovery.answer(caller, &action, &query).await,
 
             (_, "hosts", "update" | "rollback") if !namespaced => self.updates.answer(&action, &query, body).await,
+            ("get", "hosts", "metrics") if !namespaced => {
+                let (content_type, text) = self.operators.metrics();
+                Ok(reply::whole(content_type, text.into()))
+            }
+            (_, "hosts", "confirm" | "logs" | "reboot" | "settings" | "status") if !namespaced => {
+                hosts::answer(self.privileged.as_ref(), &caller, &action, &head, body).await
+            }
             _ => Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("there is no {verb} at this path"))),
         }
     }

@@ -47,6 +47,13 @@ impl Client {
         self.follow(request, |_, _| ()).await
     }
 
+    /// Waits for a step to end, and gives all that it sent.
+    pub async fn fetch(&self, request: &Request) -> Result<Vec<u8>, Error> {
+        let (mut answer, mut bytes) = (self.ask(request).await?, Vec::new());
+        answer.read_to_end(&mut bytes).await?;
+        if answer.limit() == 0 { Ok(bytes) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()) }
+    }
+
     /// Waits for a step to end, and meanwhile tells `progress` the percentage done and what is being done.
     pub async fn follow(&self, request: &Request, mut progress: impl FnMut(u8, String)) -> Result<Answer, Error> {
         let mut stream = BufReader::new(UnixStream::connect(self.0.join(SOCKET)).await?);
@@ -100,7 +107,7 @@ mod tests {
         fs::write(&file, &content).unwrap();
         let folder = device(move |request, reply| {
             reply.progress(40, &format!("{request:?}\n"));
-            reply.file(File::open(&file).unwrap());
+            reply.file(File::open(&file).unwrap()).unwrap();
             Ok(())
         });
         let (client, mut seen, mut bytes) = (Client::in_folder(folder.path()), Vec::new(), Vec::new());

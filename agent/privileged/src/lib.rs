@@ -14,6 +14,7 @@
 mod client;
 mod protocol;
 mod report;
+pub mod route;
 mod server;
 
 pub use client::{Answer, Client, Error};

@@ -9,7 +9,8 @@ use crate::protocol::{LONGEST_LINE, Line};
 /// A step's way to the daemon.
 pub struct Reply<'a> {
     output: &'a mut dyn Write,
-    file: Option<File>,
+    /// What follows `Done`, and its length.
+    body: Option<(Box<dyn Read>, u64)>,
 }
 
 impl Reply<'_> {
@@ -20,8 +21,16 @@ impl Reply<'_> {
     }
 
     /// Sends this file, which must be open at its start, if the step succeeds. It may be deleted meanwhile.
-    pub fn file(&mut self, file: File) {
-        self.file = Some(file);
+    pub fn file(&mut self, file: File) -> io::Result<()> {
+        let length = file.metadata()?.len();
+        self.body = Some((Box::new(file), length));
+        Ok(())
+    }
+
+    /// Sends these bytes if the step succeeds.
+    pub fn bytes(&mut self, bytes: Vec<u8>) {
+        let length = bytes.len() as u64;
+        self.body = Some((Box::new(io::Cursor::new(bytes)), length));
     }
 
     fn send(&mut self, line: &Line) -> io::Result<()> {
@@ -36,17 +45,17 @@ pub fn serve(
     mut output: impl Write,
     step: impl FnOnce(Request, &mut Reply) -> Result<(), String>,
 ) -> io::Result<()> {
-    let mut reply = Reply { output: &mut output, file: None };
+    let mut reply = Reply { output: &mut output, body: None };
     let mut line = Vec::new();
     BufReader::new(input.take(LONGEST_LINE)).read_until(b'\n', &mut line)?;
     let request = serde_json::from_slice(&line).map_err(|error| format!("this is not a request: {error}"));
-    match (request.and_then(|request| step(request, &mut reply)), reply.file.take()) {
+    match (request.and_then(|request| step(request, &mut reply)), reply.body.take()) {
         // Escaped, a character takes at most six bytes.
         (Err(message), _) => reply.send(&Line::Failed { message: message.chars().take(4096).collect() }),
         (Ok(()), None) => reply.send(&Line::Done { bytes: 0 }),
-        (Ok(()), Some(mut file)) => {
-            reply.send(&Line::Done { bytes: file.metadata()?.len() })?;
-            io::copy(&mut file, reply.output)?;
+        (Ok(()), Some((mut body, bytes))) => {
+            reply.send(&Line::Done { bytes })?;
+            io::copy(&mut body, reply.output)?;
             reply.output.flush()
         }
     }

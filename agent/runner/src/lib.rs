@@ -20,6 +20,7 @@ mod probe;
 mod reports;
 mod runner;
 mod running;
+mod saved_logs;
 mod signal;
 mod status;
 mod supervisor;

@@ -17,7 +17,7 @@ const ECHO_BURST_BYTES: f64 = (64 << 10) as f64;
 const ECHO_BYTES_PER_SECOND: f64 = 1024.0;
 
 /// One line of output.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Line {
     /// When it was written.
     pub time: SystemTime,
@@ -101,6 +101,10 @@ impl Log {
         let line =
             Line { time: SystemTime::now(), text: String::from_utf8_lossy(&bytes).trim_end_matches('\r').into() };
         self.echo(state, &line);
+        self.keep(state, line);
+    }
+
+    fn keep(&self, state: &mut State, line: Line) {
         state.kept_bytes += line.weight();
         state.count += 1;
         state.lines.push_back(line);
@@ -133,6 +137,22 @@ impl Log {
         let state = self.state.lock();
         let first = state.count - state.lines.len() as u64;
         (state.lines.iter().skip(from.saturating_sub(first) as usize).cloned().collect(), state.count)
+    }
+
+    /// The last lines that together weigh no more than `bytes`.
+    pub(crate) fn tail(&self, mut bytes: usize) -> Vec<Line> {
+        let state = self.state.lock();
+        let fits = |line: &&Line| bytes.checked_sub(line.weight()).inspect(|left| bytes = *left).is_some();
+        let count = state.lines.iter().rev().take_while(fits).count();
+        state.lines.range(state.lines.len() - count..).cloned().collect()
+    }
+
+    /// Adds the lines that an earlier run of the daemon saved. They have been on standard error once.
+    pub(crate) fn restore(&self, lines: Vec<Line>) {
+        let text = "(hibernald: the lines above are from before hibernald restarted)".into();
+        let end = (!lines.is_empty()).then(|| Line { time: SystemTime::now(), text });
+        let mut state = self.state.lock();
+        lines.into_iter().chain(end).for_each(|line| self.keep(&mut state, line));
     }
 
     /// The number of the line that will come next.

@@ -23,6 +23,7 @@ use crate::launch::Launcher;
 use crate::machine::Machine;
 use crate::operator::{Desired, Operator, Phase};
 use crate::reports::Reports;
+use crate::saved_logs::SavedLogs;
 use crate::supervisor::{Services, supervise};
 use crate::{governor, trim};
 
@@ -44,6 +45,8 @@ pub struct Setup {
     /// Absolute paths.
     pub module_dirs: Vec<PathBuf>,
     pub code_dir: Option<PathBuf>,
+    /// Where operators' last lines are saved.
+    pub log_dir: PathBuf,
     pub compile_memory: Option<NonZeroU64>,
     pub memory_budget: Option<u64>,
     pub allow_destination: Arc<[IpNet]>,
@@ -69,7 +72,7 @@ impl Runner {
             (Arc::new(Machine::new(store, setup.memory_budget)), Reports::new(api.clone()));
         let (exceptions, control) = (setup.allow_destination, Handle::current());
         let starter = Starter { api, upstream, machine: machine.clone(), exceptions, control, guests };
-        let services = Arc::new(Services { launcher, starter, reports });
+        let services = Arc::new(Services { launcher, starter, reports, logs: SavedLogs::new(setup.log_dir) });
         (Arc::new(Self { services, machine, operators: RwLock::default() }), writing)
     }
 
@@ -89,6 +92,11 @@ impl Runner {
     pub async fn trim_memory(self: Arc<Self>) {
         let is_awake = |operator: &Arc<Operator>| matches!(operator.phase(), Phase::Starting | Phase::Running);
         trim::run(&self.machine.trimmer, || !self.operators().iter().any(is_awake)).await;
+    }
+
+    /// Saves the last lines of operators that crash, for ever.
+    pub async fn save_logs_of_crashes(self: Arc<Self>) {
+        self.services.logs.run().await;
     }
 
     /// All of them, in the order of their keys.
@@ -123,6 +131,7 @@ impl Runner {
 
     /// Stops an operator that was deleted, and drops what was learned about it.
     pub fn delete(&self, key: &str) {
+        self.operator(key).inspect(|operator| self.services.logs.forget(operator));
         self.stop(key, "deleted");
         self.machine.store.forget(key);
     }
@@ -142,8 +151,9 @@ impl Runner {
         programs.precompile(&sources.resolve(id, desired).await?).await
     }
 
-    /// Writes what the scheduler has learned. It waits for the disk.
-    pub fn save_learning(&self) {
+    /// Writes the operators' last lines, and what the scheduler has learned. It waits for the disk.
+    pub fn save(&self) {
+        self.services.logs.save_all(&self.operators());
         for operator in self.operators() {
             operator.running().map(|guest| self.machine.store.remember(operator.key(), &guest.learned()));
         }

@@ -17,6 +17,7 @@ use crate::instance::{Instance, Starter};
 use crate::launch::Launcher;
 use crate::operator::{Desired, Operator, Phase};
 use crate::reports::Reports;
+use crate::saved_logs::SavedLogs;
 use crate::status::Readiness;
 use crate::tuning::Tuning;
 
@@ -46,6 +47,7 @@ pub struct Services {
     pub launcher: Launcher,
     pub starter: Starter,
     pub reports: Reports,
+    pub logs: SavedLogs,
 }
 
 struct Supervisor {
@@ -69,6 +71,7 @@ pub async fn supervise(services: Arc<Services>, operator: Arc<Operator>) {
         desired.inspect(|desired| services.reports.send(&operator, desired, Readiness::Failed(failure)));
         *operator.phase.lock() = Phase::BackingOff;
     };
+    services.logs.restore(&operator).await;
     restart_after_panics(|| follow(services.clone(), operator.clone()), report).await;
 }
 
@@ -208,6 +211,7 @@ impl Supervisor {
 
         drop(instance);
         self.operator.report.lock().ended(&failure);
+        self.services.logs.save_soon(&self.operator);
         self.report(Readiness::Failed(failure));
         (began.elapsed() >= STABLE).then(|| self.crashes.reset());
         Next::BackOff(self.crashes.pause())

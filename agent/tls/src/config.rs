@@ -1,14 +1,14 @@
-//! The provider of cryptography, and configurations that need no key.
+//! The provider of cryptography, and the configurations of clients and servers.
 
 use std::sync::Arc;
 
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{VerifierBuilderError, WebPkiClientVerifier};
-use rustls::{ClientConfig, Error, RootCertStore};
+use rustls::server::{NoServerSessionStorage, VerifierBuilderError, WebPkiClientVerifier};
+use rustls::{ClientConfig, Error, RootCertStore, ServerConfig, version};
 
 /// The cryptography of every TLS connection.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but it is the workspace's one provider")]
@@ -38,4 +38,21 @@ pub fn client(authorities: &[u8]) -> Result<ClientConfig, Error> {
 /// Admits the clients whose certificates are from one of `authorities`, which are PEM.
 pub fn client_verifier(authorities: &[u8]) -> Result<Arc<dyn ClientCertVerifier>, VerifierBuilderError> {
     WebPkiClientVerifier::builder_with_provider(roots(authorities).into(), provider()).build()
+}
+
+/// Shows the certificates in `chain`, which like `key` is PEM. With `clients`, it demands TLS 1.3 and a certificate that
+/// they accept.
+pub fn server(chain: &str, key: &str, clients: Option<Arc<dyn ClientCertVerifier>>) -> Result<ServerConfig, Error> {
+    let builder = ServerConfig::builder_with_provider(provider());
+    let builder = match clients {
+        Some(clients) => builder.with_protocol_versions(&[&version::TLS13])?.with_client_cert_verifier(clients),
+        None => builder.with_safe_default_protocol_versions()?.with_no_client_auth(),
+    };
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).map_err(|error| Error::General(error.to_string()))?;
+    let mut tls =
+        builder.with_single_cert(CertificateDer::pem_slice_iter(chain.as_bytes()).flatten().collect(), key)?;
+    // A resumed session would skip the certificate check.
+    tls.session_storage = Arc::new(NoServerSessionStorage {});
+    tls.send_tls13_tickets = 0;
+    Ok(tls)
 }

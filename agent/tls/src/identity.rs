@@ -5,8 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{NoServerSessionStorage, ServerConfig};
-use rustls::{ClientConfig, Error, version};
+use rustls::{ClientConfig, Error, ServerConfig, version};
 
 use crate::{KeyHolder, provider};
 
@@ -54,16 +53,7 @@ impl Identity {
 
     /// Shows this certificate. With `clients`, it demands TLS 1.3 and a certificate that they accept.
     pub fn server(&self, clients: Option<Arc<dyn ClientCertVerifier>>) -> Result<ServerConfig, Error> {
-        let builder = ServerConfig::builder_with_provider(provider());
-        let builder = match clients {
-            Some(clients) => builder.with_protocol_versions(&[&version::TLS13])?.with_client_cert_verifier(clients),
-            None => builder.with_safe_default_protocol_versions()?.with_no_client_auth(),
-        };
-        let mut tls = builder.with_single_cert(vec![self.der().clone()], self.key())?;
-        // A resumed session would skip the certificate check.
-        tls.session_storage = Arc::new(NoServerSessionStorage {});
-        tls.send_tls13_tickets = 0;
-        Ok(tls)
+        crate::server(&self.pem(), &self.key_pem(), clients)
     }
 
     /// Shows this certificate to any server. The caller must check its [digest](crate::peer_digest) before it sends.

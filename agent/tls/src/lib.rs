@@ -3,7 +3,8 @@
 mod config;
 mod identity;
 mod key_holder;
+pub mod subject;
 
-pub use config::{client, client_verifier, install_provider, provider};
+pub use config::{client, client_verifier, install_provider, provider, server};
 pub use identity::Identity;
 pub use key_holder::{KeyHolder, peer_digest};

@@ -140,6 +140,15 @@ impl Machine {
         }
     }
 
+    /// Leads a new port on loopback to `address` in the machine's network.
+    pub async fn forward(&mut self, address: &str) -> Result<Port> {
+        let port = Port::reserve()?;
+        let line = format!("hostfwd_add net tcp:{}-{address}", port.address());
+        let said = self.monitor("human-monitor-command", json!({"command-line": line})).await?;
+        ensure!(said == "", "{said}");
+        Ok(port)
+    }
+
     /// Runs a script on the device as root, and gives what it printed.
     pub async fn run(&mut self, script: &str) -> Result<String> {
         let mark = format!("mark-{:016x}", fastrand::u64(..));

@@ -1,6 +1,7 @@
 //! The appliance, from `hibernal flash` to a running operator. `cargo test` leaves these out; see appliance.mk.
 
 mod aarch64;
+mod administration;
 mod board;
 mod checks;
 mod first_boot;
@@ -9,6 +10,7 @@ mod joining;
 mod loop_disks;
 mod machine;
 mod node;
+mod offline;
 mod operators;
 mod peripherals;
 mod power_cuts;

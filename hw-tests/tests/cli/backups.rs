@@ -20,7 +20,9 @@ async fn appliance() -> Result<(Device, mpsc::Receiver<Request>)> {
         for stream in listener.incoming().flatten() {
             let _ = hibernal_privileged::serve(&stream, &stream, |request, reply| {
                 if request == Request::BackUp {
-                    reply.file(File::open(&datastore).map_err(|_| "the datastore is damaged")?);
+                    reply
+                        .file(File::open(&datastore).map_err(|_| "the datastore is damaged")?)
+                        .map_err(|it| it.to_string())?;
                 }
                 asked.send(request).map_err(|error| error.to_string())
             });

@@ -34,7 +34,7 @@ impl Device {
         let settings = Settings { data_dir, trust, quota: u64::MAX, ..Settings::default() };
         let modules = Modules::open(settings, clients.daemon()?, Peers::default(), history.bundled())?;
         let events = Events::new(clients.clone(), "library");
-        let policy = Policy { timeout: Duration::from_secs(60), runs_pods: true };
+        let policy = Policy { timeout: Duration::from_secs(60), runs_pods: true, ..Policy::default() };
         Ok(Self { installer: Installer::start(history, modules, clients, events, policy), site })
     }
 

@@ -6,15 +6,21 @@ use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
+use hibernal_base::Digest;
 use hibernal_base::file::write_atomically;
 use hibernal_bundle::Trust;
 use hibernal_config::{BUNDLES_DIR, Config, Key, Role, Seed, WireGuard, backup};
 use ipnet::IpNet;
 
-use super::folder::Fleet;
+use super::folder::{Fleet, make_folder};
+use super::grants::Grants;
 use super::settings::{Settings, Wanted};
 use super::{kubeconfig, restore};
 use crate::terminal;
+
+const NEW_KEYS: &str = "Only this device's own keys are new. It still trusts the fleet's signing key and update key. No disk \
+    holds their secret halves, but if those may be lost, run `hibernal keys rotate` and `hibernal keys revoke`. Nodes that \
+    had joined it must be flashed again, and people need `hibernal access revoke` and a new grant.";
 
 /// A device that is ready to be written. The fleet does not know of it until [`record`](Self::record).
 pub struct Enrolment {
@@ -23,6 +29,8 @@ pub struct Enrolment {
     /// The first bundles and the backup, each with its path on the boot partition.
     pub files: Vec<(String, PathBuf)>,
     server: Option<url::Url>,
+    /// Whether it takes the place of a device whose keys it does not get.
+    has_new_keys: bool,
     _smaller_backup: Option<tempfile::NamedTempFile>,
     _claim: File,
 }
@@ -49,45 +57,86 @@ impl Enrolment {
         };
         seed.time = now.duration_since(UNIX_EPOCH).context("this computer's clock is before 1970")?.as_secs();
         config.seed = Some(seed);
-        if let Some(tunnel) = &mut config.wireguard {
-            check_tunnel_address(fleet, &config.name, tunnel)?;
-            let kept = tunnel.private_key.or_else(|| keys_of?.wireguard?.private_key);
-            tunnel.private_key = Some(kept.map_or_else(Key::generate, Ok)?);
-        }
+        let (grants, old) = (Grants::of(fleet)?, fleet.device(&config.name)?);
+        ensure!(
+            !grants.revoked_nodes.contains(&config.name),
+            "the node {} was revoked, and its old certificate would work again under that name; choose another",
+            config.name
+        );
+        config.access = grants.access(fleet, &config)?;
+        let has_new_keys = old.is_some() && keys_of.is_none();
+        give_tunnel_key(fleet, &mut config, keys_of.as_ref())?;
         config.check().map_err(anyhow::Error::msg)?;
-        Ok(Self { config, files, server: settings.server.clone(), _smaller_backup: smaller, _claim: claim })
+        let server = settings.overrides.server.clone().or_else(|| kubeconfig::chosen_server(fleet, old.as_ref()?));
+        if has_new_keys {
+            keep_old_keys(fleet, &config.name)?;
+        }
+        Ok(Self { config, files, server, has_new_keys, _smaller_backup: smaller, _claim: claim })
     }
 
     /// Saves the device's keys and kubeconfig in the fleet, and tells the user how to reach it.
     pub fn record(self, fleet: &Fleet) -> Result<()> {
         let Self { config, server, .. } = &self;
-        write_atomically(&fleet.path(&config.name, hibernal_config::FILE), config.to_yaml().as_bytes())
+        save(fleet, config)
             .context("the device's keys were not saved, so nothing can reach it; mend this and write it again")?;
-        if let Some(tunnel) = &config.wireguard {
-            let path = fleet.path(&config.name, "wireguard-peer.conf");
-            write_atomically(&path, peer_section(&config.name, tunnel)?.as_bytes())?;
-            terminal::note(&format!("Add {} to the configuration of {}.", path.display(), tunnel.peer.endpoint));
-        }
+        fleet.follow_in_inventory(config)?;
+        write_peer_section(fleet, config)?;
+        let first = fleet.founder(config)?;
         let path = if config.role == Role::Agent {
             kubeconfig::withdraw(fleet, &config.name)?;
-            fleet.path(&founder(fleet, config)?.name, kubeconfig::FILE)
+            fleet.path(&first.name, kubeconfig::FILE)
         } else {
             kubeconfig::renew(fleet, config, server.as_ref())?
         };
+        if first.access.nodes.is_some_and(|listed| !listed.contains(&config.name)) {
+            terminal::note(&format!(
+                "A node of this cluster was revoked, so run `hibernal config apply {}` to admit this one.",
+                first.name
+            ));
+        }
+        if self.has_new_keys {
+            terminal::note(NEW_KEYS);
+        }
         terminal::note(&format!("{} is ready to boot. Its kubeconfig is:", config.name));
         terminal::print(&path.display().to_string())
     }
 }
 
-/// The first server of a device's cluster, whose seed has the authorities.
-pub fn founder(fleet: &Fleet, device: &Config) -> Result<Config> {
-    if device.join.is_none() {
-        return Ok(device.clone());
+/// Replaces the fleet's record of what a device has been given.
+pub fn save(fleet: &Fleet, config: &Config) -> Result<()> {
+    Ok(write_atomically(&fleet.path(&config.name, hibernal_config::FILE), config.to_yaml().as_bytes())?)
+}
+
+/// They are the only way into the old device, should it still run.
+fn keep_old_keys(fleet: &Fleet, name: &str) -> Result<()> {
+    let record = fleet.path(name, hibernal_config::FILE);
+    let folder = fleet.path(name, "replaced").join(&Digest::of_file(&record)?.hex()[..12]);
+    make_folder(&folder)?;
+    for file in [hibernal_config::FILE, kubeconfig::FILE].into_iter().filter(|file| fleet.path(name, file).exists()) {
+        write_atomically(&folder.join(file), &fs::read(fleet.path(name, file))?)?;
     }
-    let token = device.seed.as_ref().map(|seed| seed.token.clone());
-    let invited = |other: &Config| Some(other.seed.as_ref()?.for_joining(device.role).ok()?.token);
-    let found = fleet.devices()?.into_iter().find(|other| other.join.is_none() && invited(other) == token);
-    found.with_context(|| format!("the fleet no longer has the keys of the cluster that {} joined", device.name))
+    terminal::note(&format!("The old keys and kubeconfig of {name} are kept in {}.", folder.display()));
+    Ok(())
+}
+
+/// Gives the tunnel, if there is one, the key that it had in `old`, or a new one.
+pub fn give_tunnel_key(fleet: &Fleet, config: &mut Config, old: Option<&Config>) -> Result<()> {
+    if let Some(tunnel) = &mut config.wireguard {
+        check_tunnel_address(fleet, &config.name, tunnel)?;
+        let kept = tunnel.private_key.or_else(|| old?.wireguard.as_ref()?.private_key);
+        tunnel.private_key = Some(kept.map_or_else(Key::generate, Ok)?);
+    }
+    Ok(())
+}
+
+/// Writes what the other end of the tunnel needs, if there is one, and tells the user.
+pub fn write_peer_section(fleet: &Fleet, config: &Config) -> Result<()> {
+    if let Some(tunnel) = &config.wireguard {
+        let path = fleet.path(&config.name, "wireguard-peer.conf");
+        write_atomically(&path, peer_section(&config.name, tunnel)?.as_bytes())?;
+        terminal::note(&format!("Add {} to the configuration of {}.", path.display(), tunnel.peer.endpoint));
+    }
+    Ok(())
 }
 
 fn joining_seed(fleet: &Fleet, config: &Config, named: Option<Config>) -> Result<Seed> {
@@ -97,7 +146,7 @@ fn joining_seed(fleet: &Fleet, config: &Config, named: Option<Config>) -> Result
         let answers = server.server_names().iter().any(|name| name.to_lowercase() == host);
         answers && server.role != Role::Agent && server.name != config.name
     });
-    let mut founders = servers.iter().map(|server| founder(fleet, server)).collect::<Result<Vec<_>>>()?;
+    let mut founders = servers.iter().map(|server| fleet.founder(server)).collect::<Result<Vec<_>>>()?;
     founders.dedup_by_key(|founder| founder.name.clone());
     let first = match &founders[..] {
         [first] => first,

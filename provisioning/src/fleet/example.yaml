@@ -36,6 +36,10 @@ name: shed
 # A folder on a web server that the device polls for bundles and OS updates.
 #channel: https://updates.example.com/stable
 
+# Labels select the device with -l. Values fill in ${values.KEY} in bundles.
+#labels: {site: north}
+#values: {broker: mqtt.north.example.com}
+
 # auto, ssd, hdd or flash.
 #diskClass: auto
 

@@ -27,8 +27,6 @@ pub struct Args {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    fleet: FleetFlag,
-    #[command(flatten)]
     settings: Settings,
 }
 
@@ -41,15 +39,13 @@ pub struct ConfigureArgs {
     #[arg(short, long)]
     yes: bool,
     #[command(flatten)]
-    fleet: FleetFlag,
-    #[command(flatten)]
     settings: Settings,
 }
 
 /// Runs `hibernal flash`.
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(fleet: &FleetFlag, args: &Args) -> Result<()> {
     let size = args.size.map(|gib| gib << 30);
-    flash(&args.fleet.open()?, &args.settings, &args.image, &args.target, size, args.yes)
+    flash(&fleet.open()?, &args.settings, &args.image, &args.target, size, args.yes)
 }
 
 /// Checks all that can be checked, asks, writes, and only then changes the fleet.
@@ -66,7 +62,7 @@ pub fn flash(fleet: &Fleet, settings: &Settings, image: &Path, to: &Path, size: 
 }
 
 /// Runs `hibernal configure`.
-pub fn configure(ConfigureArgs { folder, yes, fleet, settings }: &ConfigureArgs) -> Result<()> {
+pub fn configure(fleet: &FleetFlag, ConfigureArgs { folder, yes, settings }: &ConfigureArgs) -> Result<()> {
     let fleet = fleet.open()?;
     ensure!(
         folder.is_dir(),

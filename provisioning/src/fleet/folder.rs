@@ -5,8 +5,14 @@
 //! update.key, update.crt        sign OS updates; every device trusts the certificate
 //! example.yaml                  a device's settings, to copy
 //! kubeconfig                    one context for each server
+//! keys/                         other keys that devices trust, and those that they no longer may
+//! access.json                   who has been granted a role, and the nodes that are revoked
+//! rollouts/                     how far each rollout has come
+//! devices/inventory.json        the devices' addresses, labels and values, also before they are flashed
+//! devices/seen.json             what each said when it last answered
 //! devices/NAME/hibernal.yaml    what the device was given, secrets included
 //! devices/NAME/kubeconfig
+//! devices/NAME/replaced/        what it had before it was given new keys
 //! ```
 
 use std::fs::{self, File};
@@ -16,6 +22,8 @@ use anyhow::{Context, Result, ensure};
 use hibernal_base::file::{folder_of, write_atomically};
 use hibernal_bundle::SigningKey;
 use hibernal_config::{Certificate, Config};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::terminal;
 
@@ -24,20 +32,20 @@ const PUBLIC_KEY: &str = "signing.pub";
 const UPDATE_KEY: &str = "update.key";
 const UPDATE_CERTIFICATE: &str = "update.crt";
 const DEVICES: &str = "devices";
+const LARGEST_JSON: u64 = 1 << 30;
 
 /// Make a fleet folder, with the keys that sign bundles and OS updates
 #[derive(clap::Args)]
 pub struct InitArgs {
-    /// The folder to make
-    #[arg(default_value = "fleet", env = "HIBERNAL_FLEET")]
-    folder: PathBuf,
+    /// The folder to make [default: that of --fleet, else ./fleet]
+    folder: Option<PathBuf>,
 }
 
 /// The `--fleet` flag.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct FleetFlag {
     /// The fleet folder [default: this folder if it is one, else ./fleet]
-    #[arg(long, value_name = "FOLDER", env = "HIBERNAL_FLEET")]
+    #[arg(long, global = true, value_name = "FOLDER", env = "HIBERNAL_FLEET")]
     fleet: Option<PathBuf>,
 }
 
@@ -45,8 +53,9 @@ pub struct FleetFlag {
 pub struct Fleet(PathBuf);
 
 /// Makes the folder, or gives an older one its update key. It never replaces a key.
-pub fn init(InitArgs { folder }: &InitArgs) -> Result<()> {
-    let fleet = Fleet(folder.clone());
+pub fn init(flag: &FleetFlag, InitArgs { folder }: &InitArgs) -> Result<()> {
+    let folder = folder.as_deref().or(flag.fleet.as_deref()).unwrap_or(Path::new("fleet"));
+    let fleet = Fleet(folder.into());
     if is_fleet(folder) && fleet.add_update_key()? {
         return terminal::print(&format!("added {UPDATE_KEY} and {UPDATE_CERTIFICATE} to {}", folder.display()));
     }
@@ -88,6 +97,21 @@ impl FleetFlag {
 }
 
 impl Fleet {
+    /// A file or a folder at its top.
+    pub fn top(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    /// A file about all devices, which may hold secrets.
+    pub fn about_devices(&self, name: &str) -> PathBuf {
+        self.0.join(DEVICES).join(name)
+    }
+
+    /// The key that signs bundles.
+    pub fn signing_key(&self) -> PathBuf {
+        self.0.join(SIGNING_KEY)
+    }
+
     /// The key that every device trusts.
     pub fn public_key(&self) -> PathBuf {
         self.0.join(PUBLIC_KEY)
@@ -146,6 +170,12 @@ impl Fleet {
         Ok(path.exists().then(|| Config::read(&path)).transpose()?)
     }
 
+    /// The same, for a device that must be there.
+    pub fn flashed(&self, name: &str) -> Result<Config> {
+        let missing = || format!("the fleet has no device called {name}; it has: {}", self.names().join(", "));
+        self.device(name)?.with_context(missing)
+    }
+
     /// The devices' names, in order.
     pub fn names(&self) -> Vec<String> {
         let entries = self.0.join(DEVICES).read_dir().into_iter().flatten().flatten();
@@ -158,6 +188,22 @@ impl Fleet {
     /// Every device.
     pub fn devices(&self) -> Result<Vec<Config>> {
         self.names().iter().filter_map(|name| self.device(name).transpose()).collect()
+    }
+
+    /// The first server of a device's cluster, whose seed has the authorities.
+    pub fn founder(&self, device: &Config) -> Result<Config> {
+        if device.join.is_none() {
+            return Ok(device.clone());
+        }
+        let found = self.devices()?.into_iter().find(|other| has_joined(device, other));
+        found.with_context(|| format!("the fleet no longer has the keys of the cluster that {} joined", device.name))
+    }
+
+    /// The fleet's devices in the cluster of `device`.
+    pub fn members(&self, device: &Config) -> Result<Vec<Config>> {
+        let (first, mut all) = (self.founder(device)?, self.devices()?);
+        all.retain(|other| other.name == first.name || has_joined(other, &first));
+        Ok(all)
     }
 
     /// Keeps other runs away from one device's files, until the result is dropped.
@@ -173,6 +219,27 @@ impl Fleet {
         lock.lock().context("cannot lock the fleet folder")?;
         Ok(lock)
     }
+}
+
+/// What one of the fleet's JSON files holds, or the default if there is none yet.
+pub fn read_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
+    if !path.try_exists()? {
+        return Ok(T::default());
+    }
+    let text = hibernal_bundle::read_text(path, LARGEST_JSON)?;
+    serde_json::from_str(&text).with_context(|| format!("{} is damaged", path.display()))
+}
+
+/// Replaces such a file.
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    make_folder(folder_of(path))?;
+    Ok(write_atomically(path, (serde_json::to_string_pretty(value)? + "\n").as_bytes())?)
+}
+
+fn has_joined(device: &Config, first: &Config) -> bool {
+    let invited =
+        first.seed.as_ref().filter(|_| first.join.is_none()).and_then(|seed| seed.for_joining(device.role).ok());
+    device.join.is_some() && invited.zip(device.seed.as_ref()).is_some_and(|(invited, own)| invited.token == own.token)
 }
 
 fn is_fleet(folder: &Path) -> bool {

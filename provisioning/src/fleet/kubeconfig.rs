@@ -9,12 +9,11 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hibernal_base::file::write_atomically;
-use hibernal_config::{API_PORT, Config, Role};
+use hibernal_config::{ADMINISTRATORS, API_PORT, Config, Role};
 use kube::config::Kubeconfig;
 use serde_json::json;
 use url::Url;
 
-use super::enrol::founder;
 use super::folder::{Fleet, FleetFlag};
 use crate::terminal;
 
@@ -40,27 +39,27 @@ pub struct Args {
     /// The user's group
     #[arg(long, requires = "user")]
     group: Option<String>,
-    /// How long it works. It cannot be revoked
+    /// How long it works. To be able to revoke it, use `hibernal access grant`
     #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = humantime::parse_duration)]
     valid_for: Duration,
-    #[command(flatten)]
-    fleet: FleetFlag,
 }
 
 /// Whom a kubeconfig is for, and for how long.
 pub struct Holder<'a> {
-    user: &'a str,
-    group: Option<&'a str>,
-    valid_for: Duration,
+    /// Who they are to Kubernetes.
+    pub user: &'a str,
+    /// Their group.
+    pub group: Option<&'a str>,
+    /// From now.
+    pub valid_for: Duration,
 }
 
 /// The holder of a fleet's own kubeconfigs.
-pub const ADMINISTRATOR: Holder = Holder { user: "hibernal-admin", group: Some("system:masters"), valid_for: YEAR };
+pub const ADMINISTRATOR: Holder = Holder { user: "hibernal-admin", group: Some(ADMINISTRATORS), valid_for: YEAR };
 
 /// Issues what `args` asks for, and prints each file's path.
-pub fn run(args: &Args) -> Result<()> {
-    let fleet = args.fleet.open()?;
-    ensure!((Duration::from_secs(1)..=LONGEST).contains(&args.valid_for), "--valid-for must be from 1s to 18250d");
+pub fn run(fleet: &FleetFlag, args: &Args) -> Result<()> {
+    let fleet = fleet.open()?;
     let mut devices = args.devices.iter().map(|name| known(&fleet, name)).collect::<Result<Vec<_>>>()?;
     if devices.is_empty() {
         devices = fleet.devices()?.into_iter().filter(|device| device.role != Role::Agent).collect();
@@ -86,8 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// A server that the fleet has.
 pub fn known(fleet: &Fleet, name: &str) -> Result<Config> {
-    let missing = || format!("the fleet has no device called {name}; it has: {}", fleet.names().join(", "));
-    let device = fleet.device(name)?.with_context(missing)?;
+    let device = fleet.flashed(name)?;
     ensure!(device.role != Role::Agent, "{name} is an agent, which has no API server; name a server of its cluster");
     Ok(device)
 }
@@ -111,11 +109,11 @@ pub fn withdraw(fleet: &Fleet, device: &str) -> Result<()> {
 
 /// The text of a kubeconfig with a new key. It is JSON, which every YAML reader takes in the same way.
 pub fn issue(fleet: &Fleet, device: &Config, server: Option<&Url>, holder: &Holder) -> Result<String> {
-    let seed = founder(fleet, device)?.seed.context("the device's record has no seed")?;
+    ensure!((Duration::from_secs(1)..=LONGEST).contains(&holder.valid_for), "--valid-for must be from 1s to 18250d");
+    let seed = fleet.founder(device)?.seed.context("the device's record has no seed")?;
     let identity =
         seed.authority("client-ca")?.client(holder.user, holder.group, SystemTime::now() + holder.valid_for)?;
-    let tunnel = device.wireguard.as_ref().map(|tunnel| in_url(tunnel.address.addr()));
-    let usual = format!("https://{}:{API_PORT}", tunnel.unwrap_or_else(|| local_host(device)));
+    let usual = usual_server(device);
     let name = &device.name;
     let kubeconfig = json!({
         "apiVersion": "v1",
@@ -151,6 +149,17 @@ fn gather(fleet: &Fleet) -> Result<()> {
     let before = Kubeconfig::read_from(fleet.kubeconfig()).ok().and_then(|before| before.current_context);
     all.current_context = before.filter(|name| all.contexts.iter().any(|c| c.name == *name)).or(all.current_context);
     Ok(write_atomically(&fleet.kubeconfig(), (serde_json::to_string_pretty(&all)? + "\n").as_bytes())?)
+}
+
+/// Where a device is unless the user says otherwise.
+pub fn usual_server(device: &Config) -> String {
+    let tunnel = device.wireguard.as_ref().map(|tunnel| in_url(tunnel.address.addr()));
+    format!("https://{}:{API_PORT}", tunnel.unwrap_or_else(|| local_host(device)))
+}
+
+/// The address in the fleet's kubeconfig for `device`, if the user chose it. Any other follows the settings.
+pub fn chosen_server(fleet: &Fleet, device: &Config) -> Option<Url> {
+    server_in(&fleet.path(&device.name, FILE)).filter(|url| usual_server(device).parse().as_ref() != Ok(url))
 }
 
 /// The address in a device's kubeconfig.

@@ -2,18 +2,25 @@
 
 #[cfg(target_os = "linux")]
 mod block;
-mod enrol;
+pub mod enrol;
 mod flash;
 mod folder;
+pub mod grants;
 mod image;
-mod kubeconfig;
+pub mod inventory;
+pub mod keyring;
+pub mod kubeconfig;
+mod overrides;
 mod patched;
 mod restore;
 mod settings;
+pub mod spreadsheet;
 mod target;
 mod update;
 mod vm;
 
+pub use folder::{Fleet, FleetFlag, make_folder, read_json, write_json};
+pub use overrides::Overrides;
 pub use target::confirm;
 pub use update::{Args as UpdateArgs, run as make_update};
 
@@ -28,12 +35,12 @@ pub enum Command {
 }
 
 /// Runs `command`.
-pub fn run(command: Command) -> anyhow::Result<()> {
+pub fn run(fleet: &FleetFlag, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Init(args) => folder::init(&args),
-        Command::Flash(args) => flash::run(&args),
-        Command::Configure(args) => flash::configure(&args),
-        Command::Kubeconfig(args) => kubeconfig::run(&args),
-        Command::Vm(args) => vm::run(&args),
+        Command::Init(args) => folder::init(fleet, &args),
+        Command::Flash(args) => flash::run(fleet, &args),
+        Command::Configure(args) => flash::configure(fleet, &args),
+        Command::Kubeconfig(args) => kubeconfig::run(fleet, &args),
+        Command::Vm(args) => vm::run(fleet, &args),
     }
 }

@@ -22,13 +22,11 @@ pub struct Args {
     /// The file to write [default: hibernal-BOARD-VERSION.raucb]
     #[arg(long, value_name = "FILE.raucb")]
     out: Option<PathBuf>,
-    #[command(flatten)]
-    fleet: FleetFlag,
 }
 
 /// Writes the update, whole or not at all.
-pub fn run(args: &Args) -> Result<()> {
-    let (key, certificate) = args.fleet.open()?.update_identity();
+pub fn run(fleet: &FleetFlag, args: &Args) -> Result<()> {
+    let (key, certificate) = fleet.open()?.update_identity();
     for file in [&key, &certificate] {
         ensure!(file.is_file(), "{} is missing; `hibernal init` gives an older fleet one", file.display());
     }

@@ -58,16 +58,14 @@ pub struct Args {
     /// Overwrite the machine's disk without asking
     #[arg(short, long)]
     yes: bool,
-    #[command(flatten)]
-    fleet: FleetFlag,
     /// More arguments for QEMU
     #[arg(last = true)]
     qemu: Vec<OsString>,
 }
 
 /// Flashes if asked to, and becomes QEMU.
-pub fn run(args: &Args) -> Result<()> {
-    let (fleet, name, port) = (args.fleet.open()?, &args.name, args.port);
+pub fn run(fleet: &FleetFlag, args: &Args) -> Result<()> {
+    let (fleet, name, port) = (fleet.open()?, &args.name, args.port);
     let known = fleet.device(name)?;
     let disk = args.disk.clone().unwrap_or_else(|| fleet.path(name, "disk.img"));
     ensure!(args.image.is_some() || disk.is_file(), "there is no file {}; name an image to flash", disk.display());
@@ -79,7 +77,7 @@ pub fn run(args: &Args) -> Result<()> {
         ensure!(known.is_none() || is_machine, "{name} is a real device in the fleet; choose another --name");
         ensure!(!disk.exists() || disk.is_file(), "--disk {} is not a file", disk.display());
         let mut settings = Settings::replacing(name, &args.bundles);
-        settings.server = Some(loopback(port)?);
+        settings.overrides.server = Some(loopback(port)?);
         flash(&fleet, &settings, image, &disk, None, args.yes)?;
     } else if let Some(device) = known.filter(|device| device.role != Role::Agent) {
         if device.network.address.is_some_and(|address| address.addr() != GUEST_ADDRESS) {

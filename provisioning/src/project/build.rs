@@ -90,6 +90,8 @@ pub fn run(args: Args) -> Result<()> {
                 name: project.name.clone(),
                 version,
                 module: vec![module.clone()],
+                image: Vec::new(),
+                use_values: false,
                 precompile,
                 hibernald: args.hibernald,
                 skip_field_check: args.skip_field_check,

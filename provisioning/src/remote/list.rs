@@ -23,9 +23,6 @@ pub struct LsArgs {
     /// What to list
     #[arg(value_enum, default_value_t = Kind::Operators)]
     kind: Kind,
-    /// List only the operators with these labels, such as tier=edge
-    #[arg(short = 'l', long)]
-    selector: Option<String>,
     #[command(flatten)]
     scope: Scope,
     #[command(flatten)]
@@ -107,12 +104,13 @@ pub fn short(digest: &str) -> String {
 /// Runs `ls`.
 pub async fn ls(clusters: &Clusters, args: LsArgs) -> Result<()> {
     if let Kind::Bundles = args.kind {
-        anyhow::ensure!(args.selector.is_none(), "bundles have no labels to select by");
         let results = clusters.each(Cluster::bundles).await?;
         return results.print_table(args.output, "No bundles are installed.", bundle_cells);
     }
+    let mut clusters = clusters.clone();
+    let selector = clusters.selector.take();
     let list = async |cluster: &Cluster| {
-        let params = ListParams { label_selector: args.selector.clone(), ..Default::default() };
+        let params = ListParams { label_selector: selector.clone(), ..Default::default() };
         let api = cluster.operators_in(args.scope);
         let (operators, instances) = tokio::join!(api.list(&params), cluster.instances(args.scope));
         let operators = operators.map_err(|error| cluster.diagnose(error))?;

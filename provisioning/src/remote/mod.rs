@@ -2,18 +2,18 @@
 
 mod change;
 mod describe;
-mod device;
-mod list;
+pub mod device;
+pub mod list;
 mod logs;
-mod os;
+pub mod os;
 mod preview;
 mod project;
-mod push;
+pub mod push;
 mod recovery;
 mod redact;
 mod rollout;
 mod support;
-mod upload;
+pub mod upload;
 
 use crate::cluster::Clusters;
 

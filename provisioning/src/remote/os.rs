@@ -84,10 +84,11 @@ struct Nodes {
 /// Runs the subcommand.
 pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
     match command {
-        Command::Bundle(args) => crate::fleet::make_update(&args),
-        Command::Status(nodes) => {
-            clusters.each(async |cluster| nodes.of(cluster).await).await?.print_table(nodes.output, "no devices", row)
-        }
+        Command::Bundle(args) => crate::fleet::make_update(&clusters.fleet, &args),
+        Command::Status(nodes) => clusters
+            .each(async |cluster| chosen(cluster, &nodes.names).await)
+            .await?
+            .print_table(nodes.output, "no devices", row),
         Command::Upgrade { file, now, waiting, nodes } => upgrade(clusters, &file, now, waiting, &nodes).await,
         Command::Rollback { restore_datastore, waiting, nodes } => {
             let roll_back = async |cluster: &Cluster, device: &Device| {
@@ -130,11 +131,25 @@ pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
     }
 }
 
-async fn upgrade(clusters: &Clusters, file: &Path, now: bool, waiting: Waiting, nodes: &Nodes) -> Result<()> {
-    let release = Release::of_update(file).map_err(anyhow::Error::msg)?;
-    let (blob, version) = (Blob::of_file(file, LARGEST_UPDATE)?, release.version.to_string());
-    let send = async |cluster: &Cluster, device: &Device| {
-        let os = os(device);
+/// The file of an OS update.
+pub struct Update {
+    path: PathBuf,
+    /// Its digest and size.
+    pub blob: Blob,
+    /// What it says of itself.
+    pub release: Release,
+}
+
+impl Update {
+    /// Reads it, before any device is bothered.
+    pub fn read(path: &Path) -> Result<Self> {
+        let release = Release::of_update(path).map_err(anyhow::Error::msg)?;
+        Ok(Self { path: path.into(), blob: Blob::of_file(path, LARGEST_UPDATE)?, release })
+    }
+
+    async fn send(&self, cluster: &Cluster, device: &Device, now: bool, waiting: Waiting) -> Result<String> {
+        let (os, Self { path, blob, release }) = (os(device), self);
+        let version = release.version.to_string();
         if os.version == version && os.board == release.board {
             return if os.phase == hibernal_api::os_phase::TRIAL {
                 waiting.follow(cluster, device, &version).await
@@ -146,12 +161,36 @@ async fn upgrade(clusters: &Clusters, file: &Path, now: bool, waiting: Waiting, 
         if let (Ok(version), Ok(kubernetes)) = (os.version.parse(), os.kubernetes.parse()) {
             release.check_follows(&Release { version, board: os.board, kubernetes }).map_err(anyhow::Error::msg)?;
         }
-        upload::send_update(cluster, file, blob, &device.name_any(), now).await?;
+        upload::send_update(cluster, path, *blob, &device.name_any(), now).await?;
         waiting.follow(cluster, device, &version).await
-    };
+    }
+
+    /// Takes each node that it is for to its verdict, however far off its maintenance window is. Gives nothing if
+    /// every node is of another board or has a later version.
+    pub async fn roll_out(&self, cluster: &Cluster, now: bool) -> Result<Option<String>> {
+        let (version, mut said) = (self.release.version, Vec::new());
+        for device in chosen(cluster, &[]).await? {
+            let (os, name, waiting) = (os(&device), device.name_any(), Waiting::THROUGH_WINDOW);
+            if os.board != self.release.board || os.version.parse().ok() > Some(version) {
+                continue;
+            }
+            let is_under_way = os.phase == hibernal_api::os_phase::RESTARTING || !now;
+            let outcome = match os.staged_version == Some(version.to_string()) && is_under_way {
+                true => waiting.follow(cluster, &device, &version.to_string()).await,
+                false => self.send(cluster, &device, now, waiting).await,
+            };
+            said.push(format!("{name} {}", outcome.with_context(|| format!("node {name}"))?));
+        }
+        Ok((!said.is_empty()).then(|| said.join("; ")))
+    }
+}
+
+async fn upgrade(clusters: &Clusters, file: &Path, now: bool, waiting: Waiting, nodes: &Nodes) -> Result<()> {
+    let update = Update::read(file)?;
+    let send = async |cluster: &Cluster, device: &Device| update.send(cluster, device, now, waiting).await;
     // A cluster may mix boards. If none fits, or the user named the node, the refusal is worth hearing.
     let of_board = |devices: &mut Vec<Device>| {
-        let fits = |device: &Device| os(device).board == release.board;
+        let fits = |device: &Device| os(device).board == update.release.board;
         if nodes.names.is_empty() && devices.iter().any(fits) {
             devices.retain(fits);
         }
@@ -159,24 +198,24 @@ async fn upgrade(clusters: &Clusters, file: &Path, now: bool, waiting: Waiting, 
     nodes.change(clusters, of_board, send).await
 }
 
-impl Nodes {
-    /// The chosen Devices, servers first.
-    async fn of(&self, cluster: &Cluster) -> Result<Vec<Device>> {
-        let mut all = match devices(cluster).list(&Default::default()).await {
-            Ok(list) => list.items,
-            Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
-            Err(error) => return Err(cluster.diagnose(error)),
-        };
-        ensure!(!all.is_empty(), "no node of this cluster runs the Hibernal appliance");
-        let known: Vec<_> = all.iter().map(ResourceExt::name_any).collect();
-        if let Some(unknown) = self.names.iter().find(|name| !known.contains(name)) {
-            bail!("there is no device {unknown:?}; there are {}", known.join(", "));
-        }
-        all.retain(|device| self.names.is_empty() || self.names.contains(&device.name_any()));
-        all.sort_by_key(|device| !os(device).server);
-        Ok(all)
+/// The Devices with these `names`, or all, servers first.
+async fn chosen(cluster: &Cluster, names: &[String]) -> Result<Vec<Device>> {
+    let mut all = match devices(cluster).list(&Default::default()).await {
+        Ok(list) => list.items,
+        Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
+        Err(error) => return Err(cluster.diagnose(error)),
+    };
+    ensure!(!all.is_empty(), "no node of this cluster runs the Hibernal appliance");
+    let known: Vec<_> = all.iter().map(ResourceExt::name_any).collect();
+    if let Some(unknown) = names.iter().find(|name| !known.contains(name)) {
+        bail!("there is no device {unknown:?}; there are {}", known.join(", "));
     }
+    all.retain(|device| names.is_empty() || names.contains(&device.name_any()));
+    all.sort_by_key(|device| !os(device).server);
+    Ok(all)
+}
 
+impl Nodes {
     /// Does `work` on one device of each cluster after the other, and stops at a cluster's first failure.
     async fn change(
         &self,
@@ -185,7 +224,7 @@ impl Nodes {
         work: impl AsyncFn(&Cluster, &Device) -> Result<String>,
     ) -> Result<()> {
         let in_turn = async |cluster: &Cluster| {
-            let (mut devices, mut changes, mut failed) = (self.of(cluster).await?, Vec::new(), None);
+            let (mut devices, mut changes, mut failed) = (chosen(cluster, &self.names).await?, Vec::new(), None);
             arrange(&mut devices);
             for device in &devices {
                 let outcome = match &failed {
@@ -200,11 +239,13 @@ impl Nodes {
     }
 }
 
-fn devices(cluster: &Cluster) -> Api<Device> {
+/// A cluster's Devices.
+pub fn devices(cluster: &Cluster) -> Api<Device> {
     Api::all(cluster.client.clone())
 }
 
-fn os(device: &Device) -> OsStatus {
+/// What a Device reports.
+pub fn os(device: &Device) -> OsStatus {
     device.status.clone().unwrap_or_default().os
 }
 

@@ -30,6 +30,7 @@ impl Preview {
     /// What would become of each object of this version, and of the installed one if that `is_replaced`.
     pub async fn bundle(self, cluster: &Cluster, bundle: &Contents, is_replaced: bool) -> Result<Vec<Change>> {
         let (Contents { index, manifests, .. }, mut changes) = (bundle, Vec::new());
+        ensure!(index.values.is_empty(), "the bundle uses the device's values, so only the device can try it");
         let path = format!("/bundles/{}", index.name);
         let status = cluster.ask::<Object<BundleStatus>>(http::Method::GET, &path, Vec::new());
         if let Some(newer) = status.await.ok().and_then(|it| it.status.version).filter(|_| is_replaced) {

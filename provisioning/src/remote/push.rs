@@ -132,13 +132,17 @@ pub async fn push_bundle(
     Ok(vec![Change::new(Target::Bundle(contents.index.name.clone()), install(cluster, source, contents).await)])
 }
 
-async fn install(cluster: &Cluster, source: &Source, contents: &Contents) -> Result<String> {
+/// Installs a bundle, and says what was done.
+pub async fn install(cluster: &Cluster, source: &Source, contents: &Contents) -> Result<String> {
     // An unreachable cluster, or one without hibernald, should say so and not fail on its first manifest.
     cluster.ask::<Value>(http::Method::GET, "", Vec::new()).await?;
-    let checking = terminal::spinner(&cluster.label("checking manifests"));
-    hibernal_apply::check(&cluster.client, contents).await?;
-    drop(checking);
-    let apply = async || Ok(hibernal_apply::apply(&cluster.client, contents).await?);
+    // Only the device has its values, so it checks and applies such a bundle itself, as the caller.
+    let is_whole = contents.index.values.is_empty();
+    if is_whole {
+        let _checking = terminal::spinner(&cluster.label("checking manifests"));
+        hibernal_apply::check(&cluster.client, contents).await?;
+    }
+    let apply = async || if is_whole { Ok(hibernal_apply::apply(&cluster.client, contents).await?) } else { Ok(()) };
     let changed = upload(cluster, source, apply).await?;
     Ok(format!("version {} {}", contents.index.version, if changed { "installed" } else { "was installed already" }))
 }

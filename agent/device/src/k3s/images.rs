@@ -5,8 +5,8 @@ use std::os::unix::fs::symlink;
 
 use anyhow::{Context, Result};
 
+use crate::Root;
 use crate::root::{RELEASE, flush, remove};
-use crate::{Root, tool};
 
 const ARCHIVE: &str = "/usr/share/k3s/images.tar.zst";
 const LINK: &str = "var/lib/rancher/k3s/agent/images/k3s.tar.zst";
@@ -36,7 +36,12 @@ pub(super) fn offer(root: &Root) -> Result<()> {
 
 /// Run once the Node is Ready, and so after the import, in a system that is there to stay.
 pub(super) fn settle(root: &Root) -> Result<()> {
-    settle_with(root, |arguments| tool::run(super::command().args(["ctr", "--namespace=k8s.io"]).args(arguments)))
+    settle_with(root, super::ctr)
+}
+
+/// Each image's name, its digest and its whole row, which ends in its labels, in what `ctr images list` prints.
+pub(super) fn rows(listing: &str) -> impl Iterator<Item = (&str, &str, &str)> {
+    listing.lines().skip(1).filter_map(|row| Some((row.split(' ').next()?, row.split_whitespace().nth(2)?, row)))
 }
 
 fn settle_with(root: &Root, mut ctr: impl FnMut(&[&str]) -> Result<String>) -> Result<()> {
@@ -45,10 +50,7 @@ fn settle_with(root: &Root, mut ctr: impl FnMut(&[&str]) -> Result<String>) -> R
     }
     let (listing, containers) = (ctr(&["images", "list"])?, ctr(&["containers", "list"])?);
     let is_used = |name| containers.split_whitespace().any(|word| word == name);
-    // The columns are the name, the type and the digest, and the last has the labels.
-    let images = || {
-        listing.lines().skip(1).filter_map(|row| Some((row.split(' ').next()?, row.split_whitespace().nth(2)?, row)))
-    };
+    let images = || rows(&listing);
     let imported = root.read(IMPORTED).unwrap_or_default();
     let was_imported = |digest| imported.lines().any(|line| line == digest);
     let kept = images().filter(|&(name, digest, row)| row.contains(PINNED) || (was_imported(digest) && is_used(name)));

@@ -1,5 +1,6 @@
 //! What k3s needs in order to run unattended.
 
+pub(crate) mod bundled_images;
 mod credentials;
 mod images;
 mod node;
@@ -53,7 +54,12 @@ pub fn prepare(root: &Root) -> Result<()> {
 }
 
 pub(crate) fn is_active() -> bool {
-    tool::run(Command::new("systemctl").args(["is-active", UNIT])).is_ok()
+    tool::systemctl(&["is-active", UNIT]).is_ok()
+}
+
+/// Runs containerd's client, on the images and containers of Pods.
+fn ctr(arguments: &[&str]) -> Result<String> {
+    tool::run(command().args(["ctr", "--namespace=k8s.io"]).args(arguments))
 }
 
 /// k3s, or what stands in for it in the test image.

@@ -1,6 +1,5 @@
 //! The device's own Node, and whether there are others.
 
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -74,7 +73,7 @@ pub fn check_node(root: &Root) -> Result<()> {
     let peers = (config.role == Role::Single && config.admits_peers()).then(|| has_peers(root, &config).ok()).flatten();
     if let Some(cause) = cause_to_restart(root, config.role, node.is_some(), peers)? {
         eprintln!("restarting k3s, because {cause}");
-        return tool::run(Command::new("systemctl").args(["--no-block", "try-restart", UNIT])).map(drop);
+        return tool::systemctl(&["--no-block", "try-restart", UNIT]).map(drop);
     }
     let boot_id = root.read(BOOT_ID)?;
     let report: Report = serde_json::from_str(&root.read(&format!("{SHARED}/{}", Report::FILE))?)?;

@@ -6,8 +6,7 @@ mod steps;
 mod storage;
 mod trial;
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -28,21 +27,8 @@ const TOPIC: &str = "os-update";
 
 /// Keeps other steps from changing the system until the result is dropped. Fails during an update or a trial.
 pub(crate) fn lock(root: &Root) -> Result<File> {
-    let lock = lock_file(root)?;
+    let lock = root.lock_file(LOCK)?;
     lock.try_lock().ok().context("an OS update is being written or is on trial; try again when that has ended")?;
-    Ok(lock)
-}
-
-fn wait_for_lock(root: &Root) -> Result<File> {
-    let lock = lock_file(root)?;
-    lock.lock().context("cannot take the update lock")?;
-    Ok(lock)
-}
-
-fn lock_file(root: &Root) -> Result<File> {
-    make_folder(&root.path(SHARED))?;
-    let lock = File::create(root.path(LOCK)).context("cannot make the update lock")?;
-    lock.set_permissions(Permissions::from_mode(0o600))?;
     Ok(lock)
 }
 
@@ -128,10 +114,9 @@ fn unmount(root: &Root) {
 /// Run at each boot, before the control plane: finds out what became of a switch, and gives an older Kubernetes its
 /// datastore back.
 pub fn start(root: &Root) -> Result<()> {
-    let certificates = root.config().map(|config| config.update_certificates).unwrap_or_default();
-    root.write(rauc::KEYRING, &certificates.iter().map(Certificate::to_pem).collect::<String>())?;
+    write_keyring(root)?;
     let trial = root.read("proc/cmdline")?.split_whitespace().any(|word| word == "hibernal.trial");
-    let _lock = wait_for_lock(root)?;
+    let _lock = root.lock(LOCK)?;
     let mut device = open(root)?;
     let started = device.start(trial);
     if let Some(staged) = device.record.staged.as_ref().filter(|_| !trial) {
@@ -139,6 +124,12 @@ pub fn start(root: &Root) -> Result<()> {
         mount(root, device.slot, &staged.release).unwrap_or_else(|error| eprintln!("{error:#}"));
     }
     publish(&device).and(started)
+}
+
+/// Tells RAUC which certificates to trust.
+pub(crate) fn write_keyring(root: &Root) -> Result<()> {
+    let certificates = root.config().map(|config| config.update_certificates).unwrap_or_default();
+    root.write(rauc::KEYRING, &certificates.iter().map(Certificate::to_pem).collect::<String>())
 }
 
 pub(crate) fn install(root: &Root, file: &Path, urgent: bool, retry: bool, reply: &mut Reply) -> Result<()> {
@@ -187,5 +178,5 @@ pub(crate) fn switch(root: &Root) -> Result<()> {
             had_ready_node: k3s::node_is_ready(root),
         })
     })?;
-    tool::run(Command::new("systemctl").args(["--no-block", "reboot"])).map(drop)
+    tool::systemctl(&["--no-block", "reboot"]).map(drop)
 }

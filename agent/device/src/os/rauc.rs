@@ -64,7 +64,7 @@ pub(super) fn install(file: &Path, mut progress: impl FnMut(u8)) -> Result<()> {
     }
     let status = child.wait()?;
     // D-Bus started the service, and nothing else would give its memory back.
-    let _ = tool::run(Command::new("systemctl").args(["stop", "rauc.service"]));
+    let _ = tool::systemctl(&["stop", "rauc.service"]);
     ensure!(status.success(), "RAUC could not write the slot: {cause}");
     Ok(())
 }

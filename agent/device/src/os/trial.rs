@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::steps::Baseline;
-use super::{open, publish, wait_for_lock};
-use crate::{Root, console, interfaces, k3s, tool};
+use super::{LOCK, open, publish};
+use crate::{Root, daemon, interfaces, k3s, tool};
 
 const POLL: Duration = Duration::from_secs(3);
 /// How long everything must stay healthy, without a restart.
 const STEADY: Duration = Duration::from_secs(30);
-const UNITS: [(&str, &str); 2] = [(k3s::UNIT, "the control plane"), ("hibernald.service", "hibernald")];
+const UNITS: [(&str, &str); 2] = [(k3s::UNIT, "the control plane"), (daemon::UNIT, "hibernald")];
 
 /// Marks the running slot good once it is healthy. If it is not within `patience`, restarts into the old one.
 pub fn judge(root: &Root, patience: Duration) -> Result<()> {
-    let _lock = wait_for_lock(root)?;
+    let _lock = root.lock(LOCK)?;
     let mut device = open(root)?;
     let before = device.record.switch.as_ref().map(|switch| switch.before).unwrap_or_default();
     let (began, mut steady, mut noted) = (Instant::now(), None, Vec::new());
@@ -42,7 +42,7 @@ pub fn judge(root: &Root, patience: Duration) -> Result<()> {
             let verdict = format!("it was not healthy after {} s: {lacking}", patience.as_secs());
             eprintln!("{verdict}");
             device.give_up(&verdict)?;
-            return tool::run(Command::new("systemctl").args(["--no-block", "reboot"])).map(drop).context(verdict);
+            return tool::systemctl(&["--no-block", "reboot"]).map(drop).context(verdict);
         }
         // A crash loop repeats itself, and need not wear the disk.
         if !noted.contains(&lacking) {
@@ -61,7 +61,7 @@ fn health(root: &Root, before: Baseline) -> Result<String, String> {
         show.args(["show", "--property=ActiveState,InvocationID,Result,ExecMainStatus", unit]);
         runs += &running(name, &tool::run(&mut show).map_err(|error| error.to_string())?)?;
     }
-    if !console::daemon_is_ready() {
+    if !daemon::is_ready() {
         Err("hibernald runs, but has not reached the API server".into())
     } else if before.had_address && interfaces::addresses().is_empty() {
         Err("the device has no network address, and had one before".into())

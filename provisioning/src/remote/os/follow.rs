@@ -23,18 +23,28 @@ pub struct Waiting {
     /// How long to wait for each node's verdict
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// Whether to wait for a maintenance window too. That time does not count.
+    #[arg(skip)]
+    through_window: bool,
 }
 
 impl Waiting {
+    /// Until the verdict.
+    pub const THROUGH_WINDOW: Self = Self { no_wait: false, timeout: Duration::from_secs(3600), through_window: true };
+
     /// Says what has become of `version`, which has been staged since the Device was `before`.
     pub async fn follow(self, cluster: &Cluster, before: &Device, version: &str) -> Result<String> {
         if self.no_wait {
             return Ok(format!("has {version} staged"));
         }
-        let (began, name, mut shown) = (Instant::now(), before.name_any(), String::new());
+        let (mut began, name, mut shown) = (Instant::now(), before.name_any(), String::new());
         while began.elapsed() < self.timeout {
             let doing = match devices(cluster).get(&name).await {
                 Ok(now) if now.resource_version() == before.resource_version() && began.elapsed() < STALE_FOR => None,
+                Ok(now) if self.through_window && os(&now).phase == os_phase::WAITING => {
+                    began = Instant::now();
+                    Some(os(&now).message)
+                }
                 Ok(now) => match outcome(&os(&now), version) {
                     Some(outcome) => return outcome,
                     None => Some(os(&now).message),
