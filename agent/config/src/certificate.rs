@@ -10,7 +10,7 @@ use hibernal_bundle::read_text;
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyCertSign};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair};
 
-use crate::pki::nth;
+use crate::der::nth;
 use crate::scalar::Scalar;
 use crate::{Error, Identity};
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use hibernal_base::name::is_made_of;
 use ipnet::IpNet;
 
-use crate::pki::pem_body;
+use crate::der::pem_body;
 use crate::{
     API_PORT, AUTHORITIES, CLUSTER_NETWORKS, Config, Network, Profile, Proxy, Role, SERVICE_KEY, Security, Seed, Urls,
     WiFi, WireGuard,

@@ -15,6 +15,7 @@
 pub mod backup;
 mod certificate;
 mod check;
+mod der;
 mod file;
 mod keys;
 pub mod live;

@@ -11,9 +11,10 @@ use hibernal_base::Digest;
 use rcgen::ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth};
 use rcgen::KeyUsagePurpose::{DigitalSignature, KeyCertSign};
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, Issuer, KeyPair};
+use yasna::Tag;
 use yasna::models::ObjectIdentifier;
-use yasna::{ASN1Result, BERReader, Tag};
 
+use crate::der::{nth, pem_body};
 use crate::keys::{Identity, random_bytes};
 use crate::{AUTHORITIES, Credential, DAEMON_GROUP, Error, Role, SERVICE_KEY, Seed};
 
@@ -155,20 +156,6 @@ fn common_name(certificate: &str) -> Option<String> {
     let part = yasna::parse_der(&subject, |subject| nth(subject, 0)).ok()?;
     let name = yasna::parse_der(&part, |part| part.collect_set_of(|attribute| nth(attribute, 1))).ok()?.pop()?;
     yasna::parse_der(&name, |name| name.read_utf8string()).ok()
-}
-
-/// The DER of one field of a sequence.
-pub(crate) fn nth(sequence: BERReader<'_, '_>, position: usize) -> ASN1Result<Vec<u8>> {
-    let fields = sequence.collect_sequence_of(|field| field.read_der())?;
-    fields.into_iter().nth(position).ok_or(yasna::ASN1Error::new(yasna::ASN1ErrorKind::Eof))
-}
-
-/// The DER in a text that is one PEM block.
-pub(crate) fn pem_body(text: &str) -> Option<Vec<u8>> {
-    let lines: Vec<_> = text.lines().collect();
-    let [begin, body @ .., end] = &lines[..] else { return None };
-    let framed = begin.starts_with("-----BEGIN ") && *end == begin.replace("BEGIN", "END");
-    BASE64_STANDARD.decode(body.concat()).ok().filter(|der| framed && !der.is_empty())
 }
 
 fn authority_params(name: &str) -> CertificateParams {

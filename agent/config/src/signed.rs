@@ -9,8 +9,8 @@ use ring::rand::SystemRandom;
 use ring::signature::{ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 
+use crate::der::pem_body;
 use crate::live::Fields;
-use crate::pki::pem_body;
 use crate::sealed::{self, Purpose};
 use crate::{Certificate, Config, Error};
 

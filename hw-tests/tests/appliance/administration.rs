@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use hibernal_hw_tests::Port;
-use serde_json::json;
 
 use crate::machine::{LEAN, Machine, NO_PODS, image};
 use crate::ring::{self, patiently};
@@ -18,19 +17,33 @@ async fn a_device_is_changed_and_rescued_without_a_visit() -> Result<()> {
     ring::bundle(&workstation, "fleet/signing.key", "x86_64").await?;
     let flags = format!("--name shed {NO_PODS} --address 10.0.2.15/24 --bundle ring.hib --server {}", port.address());
     workstation.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
-    let story = async |machine: &mut Machine| {
-        let (moved, rescue) = (machine.forward("10.0.2.16:6443").await?, machine.forward("10.0.2.16:9482").await?);
-        let rescue = format!("--rescue {}", rescue.address());
+    let (moved, rescue_port) = (Port::reserve()?, Port::reserve()?);
+    let rescue = format!("--rescue {}", rescue_port.address());
+    // Each boot has a QEMU of its own, since the firmware can hang after a reset on a busy host.
+    let machine = async || {
+        let mut machine = Machine::new(&workstation, &port, "", &format!("{LEAN} -no-reboot")).await?;
+        machine.forward(&moved, "10.0.2.16:6443").await?;
+        machine.forward(&rescue_port, "10.0.2.16:9482").await?;
+        anyhow::Ok(machine)
+    };
+    let first = async |machine: &mut Machine| {
         ring::managed(&workstation).await?;
         a_new_address_is_kept_and_a_wrong_one_goes_back(&workstation, machine, &moved).await?;
         keys_are_rotated_and_revoked(&workstation, &rescue).await?;
-        a_power_cut_ends_a_trial_and_nothing_is_replayed(&workstation, machine).await?;
+        a_stick_puts_a_wrong_address_on_trial(&workstation, machine).await
+    };
+    drop(machine().await?.check(first).await?);
+    let second = async |machine: &mut Machine| {
+        the_power_cut_has_ended_the_trial_and_nothing_is_replayed(&workstation, machine).await?;
         a_viewer_looks_until_revoked(&workstation, &rescue).await?;
         checks::only_documented_ports_listen(machine).await?;
         checks::no_unit_has_failed(machine).await?;
-        a_broken_control_plane_is_diagnosed(&workstation, machine, &rescue).await
+        a_broken_control_plane_is_diagnosed(&workstation, machine, &rescue).await?;
+        workstation.run(&format!("hibernal device reboot {rescue}")).await?;
+        machine.shows("reboot: Restarting system").await
     };
-    Machine::new(&workstation, &port, "", LEAN).await?.session(story).await
+    drop(machine().await?.check(second).await?);
+    machine().await?.session(async |_: &mut Machine| the_logs_have_survived(&workstation).await).await
 }
 
 async fn has_address(machine: &mut Machine, address: &str) -> Result<()> {
@@ -76,10 +89,7 @@ async fn keys_are_rotated_and_revoked(workstation: &Workstation, rescue: &str) -
     workstation.run("hibernal push by-new.hib; kubectl get configmap by-new").await.map(drop)
 }
 
-async fn a_power_cut_ends_a_trial_and_nothing_is_replayed(
-    workstation: &Workstation,
-    machine: &mut Machine,
-) -> Result<()> {
+async fn a_stick_puts_a_wrong_address_on_trial(workstation: &Workstation, machine: &mut Machine) -> Result<()> {
     workstation
         .run("hibernal config apply --address 10.0.2.98/24 --timeout 7d --stick .; mv shed-*.hibreq wrong.hibreq")
         .await?;
@@ -88,8 +98,13 @@ async fn a_power_cut_ends_a_trial_and_nothing_is_replayed(
     let result = format!("grep 'on trial' {STICK}/wrong.hibreq.shed.result");
     patiently("the stick's change is on trial", async || machine.run(&result).await).await?;
     has_address(machine, "10.0.2.98").await?;
-    sticks::pull(machine, &["wrong"]).await?;
-    machine.monitor("system_reset", json!({})).await?;
+    Ok(())
+}
+
+async fn the_power_cut_has_ended_the_trial_and_nothing_is_replayed(
+    workstation: &Workstation,
+    machine: &mut Machine,
+) -> Result<()> {
     ring::managed(workstation).await?;
     has_address(machine, "10.0.2.16").await?;
     workstation.refuses("hibernal config confirm", "has gone back").await?;
@@ -125,7 +140,6 @@ async fn a_broken_control_plane_is_diagnosed(
     machine: &mut Machine,
     rescue: &str,
 ) -> Result<()> {
-    let boot = machine.run("cat /proc/sys/kernel/random/boot_id").await?;
     machine
         .run("echo 'node-name: [' >/run/hibernal/k3s/fault.yaml; systemctl stop k3s; systemctl --no-block start k3s")
         .await?;
@@ -158,11 +172,11 @@ async fn a_broken_control_plane_is_diagnosed(
     sticks::pull(machine, &["support"]).await?;
     let open = "mcopy -i support.stick ::shed-support.hibsup .; ! gzip -t <shed-support.hibsup
         hibernal device support-open shed-support.hibsup --out support.tar.gz; tar -xOf support.tar.gz journal.txt | grep -ci yaml";
-    workstation.run(open).await?;
+    workstation.run(open).await.map(drop)
+}
 
-    workstation.run(&format!("hibernal device reboot {rescue}")).await?;
+async fn the_logs_have_survived(workstation: &Workstation) -> Result<()> {
     ring::managed(workstation).await?;
-    ensure!(machine.run("cat /proc/sys/kernel/random/boot_id").await? != boot);
     let kept =
         async || workstation.run("hibernal logs ring -n hibernal-test | grep 'from before hibernald restarted'").await;
     patiently("the operator's last lines have survived", kept).await?;

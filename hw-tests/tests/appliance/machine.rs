@@ -84,8 +84,8 @@ impl Machine {
         patiently("the shell answers", async || Ok(self.run("true").await)).await?.map(drop)
     }
 
-    /// Boots, runs `checks` and shuts down. A failure carries the device's logs.
-    pub async fn session(mut self, checks: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    /// Boots and runs `checks`. A failure carries the device's logs. Dropping the machine cuts its power.
+    pub async fn check(mut self, checks: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<Self> {
         let outcome = async {
             self.boot().await?;
             checks(&mut self).await
@@ -94,11 +94,17 @@ impl Machine {
             outcome = outcome => outcome,
             _ = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
         };
-        if let Err(error) = outcome {
-            return Err(self.explain(error).await);
+        match outcome {
+            Ok(()) => Ok(self),
+            Err(error) => Err(self.explain(error).await),
         }
-        self.shell.send("systemctl poweroff").await?;
-        let status = self.qemu.ended().await.with_context(|| self.console())?;
+    }
+
+    /// The same, and then shuts down.
+    pub async fn session(self, checks: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let mut this = self.check(checks).await?;
+        this.shell.send("systemctl poweroff").await?;
+        let status = this.qemu.ended().await.with_context(|| this.console())?;
         ensure!(status.success(), "QEMU ended with {status}");
         Ok(())
     }
@@ -140,13 +146,12 @@ impl Machine {
         }
     }
 
-    /// Leads a new port on loopback to `address` in the machine's network.
-    pub async fn forward(&mut self, address: &str) -> Result<Port> {
-        let port = Port::reserve()?;
+    /// Leads a port on loopback to `address` in the machine's network.
+    pub async fn forward(&mut self, port: &Port, address: &str) -> Result<()> {
         let line = format!("hostfwd_add net tcp:{}-{address}", port.address());
         let said = self.monitor("human-monitor-command", json!({"command-line": line})).await?;
         ensure!(said == "", "{said}");
-        Ok(port)
+        Ok(())
     }
 
     /// Runs a script on the device as root, and gives what it printed.
