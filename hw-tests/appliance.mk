@@ -36,6 +36,11 @@ test-node: node-image
 test-fleet: node-image tools
 	$(CARGO_TEST) --test cli --test fleet -- --include-ignored --test-threads=1 --nocapture rollouts:: inventory:: administration::
 	$(APPLIANCE_TESTS) administration:: offline::
+# The first release's image has a stand-in, and cannot be updated to one with k3s.
+ifndef K3S_DIR
+	scripts/build-released 33794a9
+	$(APPLIANCE_TESTS) released::
+endif
 
 test-footprint: node-image dist/operators/ring-go.wasm
 	MINUTES='$(MINUTES)' $(APPLIANCE_TESTS) footprint::

@@ -18,6 +18,7 @@ mod power_cuts;
 #[path = "../delivery/proxy.rs"]
 mod proxy;
 mod recovery;
+mod released;
 mod ring;
 mod rollback;
 #[allow(dead_code, reason = "the tests of delivery use more of it")]

@@ -1,17 +1,15 @@
-//! Sites that are hard to reach: Pods from a stick, a lost node, and a device that dates from the first release. This is in
-//! `make test-fleet`.
+//! Sites that are hard to reach: Pods from a stick, and a lost node. This is in `make test-fleet`.
 
 use anyhow::{Context, Result, ensure};
 use hibernal_config::Config;
 use hibernal_hw_tests::{Port, repository};
 use serde_json::json;
 
-use crate::machine::{LEAN, Machine, NO_PODS, image};
+use crate::machine::{LEAN, Machine, image};
 use crate::node::{ROOMY, is_ready};
 use crate::ring::{self, patiently};
-use crate::systems::{self, FLASHED, NEXT};
 use crate::workstation::Workstation;
-use crate::{checks, sticks};
+use crate::{checks, sticks, systems};
 
 const WEB: &str = "apiVersion: apps/v1
 kind: Deployment
@@ -78,35 +76,4 @@ async fn a_node_is_revoked_alone(workstation: &Workstation, port: &Port) -> Resu
         .await?;
     ensure!(status("loft").await? == "200");
     ring::managed(workstation).await
-}
-
-/// The system that it starts from is this one. The first release's own is not built here.
-#[tokio::test]
-async fn the_first_releases_record_and_data_go_through_a_rollout_and_take_new_settings() -> Result<()> {
-    let (workstation, port) = (Workstation::new().await?, Port::reserve()?);
-    let released = repository().join("hw-tests/fixtures/33794a9");
-    workstation
-        .run(&format!("mkdir -p fleet/devices/shed; cp '{}/hibernal.yaml' fleet/devices/shed", released.display()))
-        .await?;
-    let flags = format!("--name shed --replace {NO_PODS} --dhcp --server {}", port.address());
-    workstation.run(&format!("hibernal flash {} disk.img {flags}", image()?)).await?;
-    let data = workstation.run(&format!("base64 -w0 '{}/data.tar.gz'", released.display())).await?;
-    let update = systems::make(&workstation, NEXT, &[]).await?;
-    let story = async |machine: &mut Machine| {
-        let folder = "/var/lib/hibernal/daemon";
-        let unpack =
-            format!("echo {data} | busybox base64 -d | busybox tar -xzC {folder} && chown -R hibernal: {folder}");
-        systems::reaches(&workstation, "Idle", FLASHED).await?;
-        machine
-            .run(&format!("systemctl stop hibernald && rm -r {folder}/* && {unpack} && systemctl start hibernald"))
-            .await?;
-        let said = workstation.run(&format!("hibernal rollout {update} --all-contexts")).await?;
-        ensure!(said.contains(&format!("runs {NEXT} in slot B")), "{said}");
-        ring::managed(&workstation).await?;
-        workstation.run("hibernal config apply --label site=north").await?;
-        let listed = workstation.run("hibernal fleet ls -l site=north --timeout 60s").await?;
-        ensure!(listed.contains(NEXT) && listed.contains("site:2"), "{listed}");
-        checks::no_unit_has_failed(machine).await
-    };
-    Machine::new(&workstation, &port, "", LEAN).await?.session(story).await
 }

@@ -28,12 +28,17 @@ pub async fn patiently<T>(what: &str, mut attempt: impl AsyncFnMut() -> Result<T
 
 /// Makes `ring.hib`, with native code for `targets`. Its version is the time, so a device always takes it.
 pub async fn bundle(workstation: &Workstation, key: &str, targets: &str) -> Result<()> {
+    bundle_with("hibernal", workstation, key, targets).await
+}
+
+/// The same with another `cli`.
+pub async fn bundle_with(cli: &str, workstation: &Workstation, key: &str, targets: &str) -> Result<()> {
     let module = Guest::Rust(0).module()?;
     workstation.write("ring.yaml", include_str!("ring.yaml").replace("DIGEST", &digest(&module)))?;
     workstation.write("ring.wasm", module)?;
     let version = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
     let flags = format!("--name hibernal-test --version {version} --module ring.wasm --precompile {targets}");
-    workstation.run(&format!("hibernal bundle create --key {key} --out ring.hib {flags} ring.yaml")).await.map(drop)
+    workstation.run(&format!("{cli} bundle create --key {key} --out ring.hib {flags} ring.yaml")).await.map(drop)
 }
 
 /// Waits until the device serves its own resource to kubectl.

@@ -9,12 +9,12 @@ use serde_json::Value;
 use similar::TextDiff;
 
 use super::change::{self, Delivery, Edit};
-use super::host::{Host, Reach, Targets};
+use super::host::{Host, Reach, Targets, Which};
 use crate::cluster::Clusters;
 use crate::fleet::grants::Grants;
 use crate::fleet::{Fleet, Overrides, enrol};
 use crate::names;
-use crate::output::{Change, Output, to_yaml};
+use crate::output::{Change, to_yaml};
 
 /// These may hold a login.
 const URLS: [&str; 2] = ["/channel", "/proxy/url"];
@@ -31,11 +31,11 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Print a device's settings as a file for --config, passwords included
-    Get(Looking),
+    Get(Which),
     /// Show what `config apply` would change. Passwords are hidden
     Diff {
         #[command(flatten)]
-        looking: Looking,
+        which: Which,
         #[command(flatten)]
         overrides: Overrides,
     },
@@ -53,24 +53,13 @@ enum Command {
         delivery: Delivery,
     },
     /// Keep the change that is on trial, such as one from a stick
-    Confirm(Looking),
-}
-
-#[derive(clap::Args)]
-struct Looking {
-    /// The devices [default: the context's]
-    #[arg(value_parser = names::parse)]
-    devices: Vec<String>,
-    #[command(flatten)]
-    reach: Reach,
-    #[command(flatten)]
-    output: Output,
+    Confirm(Which),
 }
 
 /// Runs the subcommand.
 pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
     match command {
-        Command::Get(Looking { devices, reach, output }) => {
+        Command::Get(Which { devices, reach, output }) => {
             let fleet = clusters.fleet.open().ok();
             let get = async |host: &Host| {
                 let mut settings = host.get::<State>("settings").await?.0.settings;
@@ -80,7 +69,7 @@ pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
             };
             Targets::new(clusters, fleet.as_ref(), &devices, &reach)?.each(get).await.print(output, to_yaml)
         }
-        Command::Diff { looking: Looking { devices, reach, output }, overrides } => {
+        Command::Diff { which: Which { devices, reach, output }, overrides } => {
             let fleet = clusters.fleet.open()?;
             let diff = async |host: &Host| {
                 let wanted = live::shown(&wanted(&fleet, &overrides, &fleet.flashed(&host.name)?)?);
@@ -95,7 +84,7 @@ pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
             let edit = Edit { names: &live::ALL, keep, server: overrides.server.as_ref(), wanted: &wanted };
             delivery.run(&fleet, &targets, edit).await
         }
-        Command::Confirm(Looking { devices, reach, output }) => {
+        Command::Confirm(Which { devices, reach, output }) => {
             let fleet = clusters.fleet.open().ok();
             let confirm = async |host: &Host| {
                 let (state, route) = host.get::<State>("settings").await?;

@@ -10,12 +10,12 @@ use http::Method;
 use serde_json::Value;
 
 use super::change::write_request;
-use super::host::{Host, Reach, Targets};
+use super::host::{Host, Targets, Which};
 use crate::cluster::Clusters;
 use crate::fleet::Fleet;
 use crate::fleet::keyring::Keyring;
-use crate::output::{Change, Output, bytes, span, table};
-use crate::{names, terminal};
+use crate::output::{Change, bytes, span, table};
+use crate::terminal;
 
 const LARGEST_SUPPORT_BUNDLE: u64 = 256 << 20;
 
@@ -65,17 +65,6 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
-}
-
-#[derive(clap::Args)]
-struct Which {
-    /// The devices [default: the context's]
-    #[arg(value_parser = names::parse)]
-    devices: Vec<String>,
-    #[command(flatten)]
-    reach: Reach,
-    #[command(flatten)]
-    output: Output,
 }
 
 /// Runs the subcommand.

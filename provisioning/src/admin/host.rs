@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::cluster::{AT_ONCE, Cluster, Clusters};
 use crate::fleet::{Fleet, kubeconfig};
 use crate::names;
-use crate::output::Results;
+use crate::output::{Output, Results};
 use crate::remote::device::{DeviceError, request};
 use crate::terminal::explain;
 
@@ -21,6 +21,18 @@ pub struct Reach {
     /// Where the device's rescue port is [default: port 9482 of its address]
     #[arg(long, value_name = "HOST[:PORT]")]
     rescue: Option<Authority>,
+}
+
+/// The flags of a command that asks devices and prints their answers.
+#[derive(clap::Args)]
+pub struct Which {
+    /// The devices [default: the context's]
+    #[arg(value_parser = names::parse)]
+    pub devices: Vec<String>,
+    #[command(flatten)]
+    pub reach: Reach,
+    #[command(flatten)]
+    pub output: Output,
 }
 
 /// The devices that a command acts on.
