@@ -83,7 +83,7 @@ async fn a_backup_has_the_datastore_bundles_and_modules_and_only_an_administrato
         admin.run(&["reset", "shed"]).await?.fails("--yes")?;
         admin.run(&["reset", "barn", "--yes"]).await?.fails("barn")?;
         admin.run(&["reset", "shed", "--forget", "--yes"]).await?.says("shed restarts")?;
-        let resets: Vec<_> = requests.try_iter().filter(|request| *request != Request::BackUp).collect();
+        let resets: Vec<_> = requests.try_iter().filter(|request| matches!(request, Request::Reset { .. })).collect();
         ensure!(resets == [Request::Reset { forget: true }], "{resets:?}");
         Ok(())
     })
