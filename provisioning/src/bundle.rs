@@ -160,6 +160,13 @@ pub fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
     Ok(file.map_err(Error::file("write", path))?)
 }
 
+/// Writes a file that anybody may read, whole or not at all.
+pub fn replace(path: &Path, mut content: impl std::io::Read) -> Result<()> {
+    let mut file = temporary_beside(path)?;
+    std::io::copy(&mut content, file.as_file_mut()).map_err(Error::file("write", path))?;
+    Ok(hibernal_base::file::persist(file.path(), path)?)
+}
+
 /// The objects of all `files`, checked against each other and against the bundle's modules.
 pub fn read_manifests(
     files: &[&PathBuf],

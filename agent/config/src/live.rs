@@ -28,7 +28,7 @@ pub const ALL: [&str; 14] = [
 /// Those that say whose bundles and updates are installed.
 pub const KEYS: [&str; 2] = ["trustedKeys", "updateCertificates"];
 /// Those with which a mistake could cut the device off.
-pub const RISKY: [&str; 4] = ["network", "proxy", "wifi", "wireguard"];
+const RISKY: [&str; 4] = ["network", "proxy", "wifi", "wireguard"];
 
 /// A device's settings, and what has become of its last change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,6 +80,11 @@ pub fn shown(config: &Config) -> Fields {
 pub fn differences(one: &Config, other: &Config) -> Vec<&'static str> {
     let (one, other) = (fields(one, &ALL), fields(other, &ALL));
     ALL.into_iter().filter(|&name| one[name] != other[name]).collect()
+}
+
+/// Whether a mistake in going from `old` to `new` could cut the device off.
+pub fn is_risky(old: &Config, new: &Config) -> bool {
+    differences(old, new).iter().any(|name| RISKY.contains(name))
 }
 
 /// `config` with `fields` in the place of its own. Fields of a later release are passed over.

@@ -35,7 +35,7 @@ pub(crate) fn endpoint() -> String {
 pub(crate) fn prepare(root: &Root) -> Result<()> {
     if check(root)? {
         // If it is running, it has seen changes that are now undone, and has bundles to install again.
-        let restart = tool::systemctl(&["--no-block", "try-restart", "hibernald.service"]);
+        let restart = tool::systemctl(&["--no-block", "try-restart", crate::daemon::UNIT]);
         restart.map(drop).unwrap_or_else(|error| eprintln!("{error:#}"));
     }
     Ok(())

@@ -14,7 +14,7 @@ use url::Url;
 use super::host::{Host, Reach, Route, Targets};
 use crate::fleet::keyring::{Keyring, add_new};
 use crate::fleet::{Fleet, enrol, kubeconfig};
-use crate::output::{Change, Output};
+use crate::output::Output;
 use crate::remote::device::DeviceError;
 use crate::terminal::{self, explain};
 
@@ -55,7 +55,7 @@ impl Delivery {
         ensure!((30..=7 * 24 * 3600).contains(&self.timeout.as_secs()), "--timeout must be from 30s to 7d");
         let change = async |host: &Host| {
             let outcome = async { Order::new(fleet, &host.name, &edit)?.deliver(host, self).await }.await;
-            Ok(vec![Change::new(format!("device/{}", host.name), outcome)])
+            Ok(host.report(outcome))
         };
         targets.each(change).await.print_changes(self.output)
     }
@@ -99,8 +99,8 @@ impl<'a> Order<'a> {
         let now = u64::try_from(jiff::Timestamp::now().as_millisecond())?.max(live::first_serial(&self.record) + 1);
         if let Some(folder) = &delivery.stick {
             let file = folder.join(format!("{}-{now}.{EXTENSION}", host.name));
-            write_request(&file, &self.sign(now, self.edit.names, delivery)?)?;
-            let is_risky = live::differences(&self.record, &self.wanted).iter().any(|it| live::RISKY.contains(it));
+            crate::bundle::replace(&file, self.sign(now, self.edit.names, delivery)?.to_json().as_bytes())?;
+            let is_risky = live::is_risky(&self.record, &self.wanted);
             // Until the device has been seen without them, it counts as trusting its old keys and people.
             add_new(&mut self.wanted.trusted_keys, self.record.trusted_keys.clone());
             add_new(&mut self.wanted.update_certificates, self.record.update_certificates.clone());
@@ -152,13 +152,6 @@ impl<'a> Order<'a> {
         }
         self.server.iter().try_for_each(|url| kubeconfig::renew(self.fleet, &self.wanted, Some(url)).map(drop))
     }
-}
-
-/// Writes a request's file, which anybody may read.
-pub fn write_request(file: &std::path::Path, envelope: &Envelope) -> Result<()> {
-    let mut partial = crate::bundle::temporary_beside(file)?;
-    std::io::Write::write_all(&mut partial, envelope.to_json().as_bytes())?;
-    Ok(hibernal_base::file::persist(partial.path(), file)?)
 }
 
 /// Waits until the change is in effect and the device answers by `route` all the same, and then has it kept.

@@ -89,7 +89,7 @@ pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
             let confirm = async |host: &Host| {
                 let (state, route) = host.get::<State>("settings").await?;
                 let kept = change::confirm(host, route, state.serial, CONFIRMING).await;
-                Ok(vec![Change::new(format!("device/{}", host.name), kept.map(|_| "keeps its settings".into()))])
+                Ok(host.report(kept.map(|_| "keeps its settings".into())))
             };
             Targets::new(clusters, fleet.as_ref(), &devices, &reach)?.each(confirm).await.print_changes(output)
         }

@@ -9,13 +9,12 @@ use hibernal_config::signed::{EXTENSION, Envelope, Request};
 use http::Method;
 use serde_json::Value;
 
-use super::change::write_request;
 use super::host::{Host, Targets, Which};
 use crate::cluster::Clusters;
 use crate::fleet::Fleet;
 use crate::fleet::keyring::Keyring;
-use crate::output::{Change, bytes, span, table};
-use crate::terminal;
+use crate::output::{bytes, span, table};
+use crate::{bundle, terminal};
 
 const LARGEST_SUPPORT_BUNDLE: u64 = 256 << 20;
 
@@ -87,10 +86,7 @@ pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
         Command::Reboot(which) => {
             let reboot = async |host: &Host| {
                 let asked = host.ask(Method::POST, "reboot", "").await;
-                Ok(vec![Change::new(
-                    format!("device/{}", host.name),
-                    asked.map(|_| "restarts in a few seconds".into()),
-                )])
+                Ok(host.report(asked.map(|_| "restarts in a few seconds".into())))
             };
             targets(&which)?.each(reboot).await.print_changes(which.output)
         }
@@ -100,11 +96,8 @@ pub async fn run(clusters: &Clusters, Args { command }: Args) -> Result<()> {
                 let (record, file) =
                     (fleet.flashed(&host.name)?, stick.join(format!("{}-support.{EXTENSION}", host.name)));
                 let keys = Keyring(&fleet).update_keys(&record.update_certificates)?;
-                write_request(&file, &Envelope::sign(&record, &Request::Support, &keys)?)?;
-                Ok(vec![Change::new(
-                    format!("device/{}", host.name),
-                    Ok(format!("has its request in {}", file.display())),
-                )])
+                bundle::replace(&file, Envelope::sign(&record, &Request::Support, &keys)?.to_json().as_bytes())?;
+                Ok(host.report(Ok(format!("has its request in {}", file.display()))))
             };
             targets(&which)?.each(write).await.print_changes(which.output)
         }

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::cluster::{AT_ONCE, Cluster, Clusters};
 use crate::fleet::{Fleet, kubeconfig};
 use crate::names;
-use crate::output::{Output, Results};
+use crate::output::{Change, Output, Results};
 use crate::remote::device::{DeviceError, request};
 use crate::terminal::explain;
 
@@ -128,6 +128,11 @@ impl<'a> Targets<'a> {
 }
 
 impl Host {
+    /// What a command reports of it.
+    pub fn report(&self, outcome: Result<String>) -> Vec<Change> {
+        vec![Change::new(format!("device/{}", self.name), outcome)]
+    }
+
     /// The same device, with its API server at `url`.
     pub fn with_server(&self, url: &url::Url) -> Result<Self> {
         let url = url.as_str().parse()?;

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use hibernal_base::file::{folder_of, persist};
+use hibernal_base::file::folder_of;
 use hibernal_bundle::channel::{CHANNEL_FILE, Channel, Offer, SystemOffer};
 use hibernal_bundle::os::{EXTENSION, LARGEST_UPDATE, Release};
 use hibernal_bundle::{Blob, Error, limits};
@@ -75,7 +75,7 @@ fn to_channel(
     fs::create_dir_all(folder).map_err(Error::file("create", folder))?;
     edit(folder, |channel| {
         add(channel)?;
-        replace(&folder.join(name), bundle::open(file)?)
+        bundle::replace(&folder.join(name), bundle::open(file)?)
     })?;
     terminal::print(&format!("{} offers {what} as {name}", folder.join(CHANNEL_FILE).display()))
 }
@@ -95,7 +95,7 @@ pub fn edit(folder: &Path, change: impl FnOnce(&mut Channel) -> Result<()>) -> R
         .map_err(Error::file("lock", &lock_path))?;
     let mut channel = if list.try_exists()? { read(folder)? } else { Channel::default() };
     change(&mut channel)?;
-    replace(&list, format!("{}\n", serde_json::to_string_pretty(&channel)?).as_bytes())
+    bundle::replace(&list, format!("{}\n", serde_json::to_string_pretty(&channel)?).as_bytes())
 }
 
 /// A mistyped folder would be a channel that no device polls. Beside other channels, a person is asked.
@@ -110,10 +110,4 @@ fn announce(folder: &Path) -> Result<()> {
     }
     terminal::note(&format!("warning: {new}. Did you mean {}?", Vec::from_iter(others).join(" or ")));
     if io::stdin().is_terminal() && io::stderr().is_terminal() { terminal::confirm("It is a new one.") } else { Ok(()) }
-}
-
-fn replace(path: &Path, mut content: impl io::Read) -> Result<()> {
-    let mut file = bundle::temporary_beside(path)?;
-    io::copy(&mut content, file.as_file_mut()).map_err(Error::file("write", path))?;
-    Ok(persist(file.path(), path)?)
 }

@@ -99,9 +99,8 @@ fn store(root: &Root, envelope: &Envelope, serial: u64, fields: Fields, deadline
         envelope.is_signed_by(&new.update_certificates),
         "no update key that signed this change would be trusted after it, so nothing could follow it"
     );
-    let is_risky = live::differences(&old, &new).iter().any(|name| live::RISKY.contains(name));
     stored.serial = serial;
-    match deadline.filter(|_| is_risky) {
+    match deadline.filter(|_| live::is_risky(&old, &new)) {
         Some(deadline) => {
             root.write(SETTINGS, &serde_json::to_string(&Stored { unconfirmed: true, ..stored })?)?;
             root.write(SETTINGS_ON_TRIAL, &serde_json::to_string(&Trial { deadline, fields })?)?;
